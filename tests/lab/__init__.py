@@ -1,0 +1,1 @@
+"""Real servers and scripted stand-ins that the tests and benchmarks run on loopback."""

@@ -1,0 +1,33 @@
+"""Finding real programs, free ports, and waiting for things."""
+
+import os
+import shutil
+import socket
+import time
+
+import pytest
+
+
+def missing(what):
+    """Skip for want of a real part, except in CI, where every part must be there."""
+    if os.environ.get("CI"):
+        pytest.fail(f"{what} is required in CI")
+    pytest.skip(f"needs {what}")
+
+
+def program(name):
+    return shutil.which(name) or missing(f"`{name}` on PATH")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, timeout=30, what="the condition"):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return result

@@ -1,0 +1,29 @@
+"""Folders as dictionaries: relative path to bytes, and `None` for an empty folder."""
+
+import os
+from pathlib import Path
+
+
+def write_tree(folder, tree):
+    for name, content in tree.items():
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if content is None:
+            path.mkdir(exist_ok=True)
+        else:
+            path.write_bytes(content)
+    return Path(folder)
+
+
+def read_tree(folder):
+    assert os.path.isdir(folder), f"{folder} is not a folder"
+    tree = {}
+    for parent, folders, files in os.walk(folder):
+        if not folders and not files and parent != str(folder):
+            tree[os.path.relpath(parent, folder)] = None
+        for name in folders + files:
+            assert not os.path.islink(os.path.join(parent, name))
+        for name in files:
+            path = os.path.join(parent, name)
+            tree[os.path.relpath(path, folder)] = Path(path).read_bytes()
+    return tree
