@@ -6,6 +6,8 @@ from tests.lab.node import LOOPBACK_ONLY, Node
 
 os.environ.update(LOOPBACK_ONLY)
 
+pytest_plugins = ["tests.lab.fixtures_buckets"]
+
 
 @pytest.fixture
 def node(tmp_path):
