@@ -1,0 +1,33 @@
+"""Stage a remote dataset to a local folder that is complete, verified, and stays put.
+
+import stagecache
+
+data = stagecache.stage("s3://bucket/cifar10/train")
+ImageFolder(data.path)
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from stagecache._release import RELEASE
+from stagecache.errors import StagecacheError
+
+if TYPE_CHECKING:
+    from stagecache.client.api import Staged, stage
+
+__all__ = ["StagecacheError", "Staged", "stage"]
+__version__ = RELEASE
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, since the daemon and its workers import this package too.
+    if name not in __all__:
+        raise AttributeError(f"module 'stagecache' has no attribute {name!r}")
+    from stagecache.client import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

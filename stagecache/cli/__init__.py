@@ -1,0 +1,62 @@
+"""The command line: thin commands over the client."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from stagecache._release import RELEASE
+from stagecache.cli import cache, daemon, mirrors, staging
+from stagecache.cli.output import print_json
+from stagecache.client.progress import say
+from stagecache.errors import StagecacheError, invalid, to_info
+from stagecache.model import Refusal
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(RELEASE, message="stagecache %(version)s")
+def commands() -> None:
+    """Stage a dataset from S3, GCS or NFS to a local folder: complete, verified, and held.
+
+    \b
+      stagecache run s3://bucket/train -- python train.py --data {}
+      DATA=$(stagecache stage gs://bucket/shards)
+    """
+
+
+for module in (staging, cache, mirrors, daemon):
+    for command in module.COMMANDS:
+        commands.add_command(command)
+
+
+def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")
+    try:
+        status = commands.main(prog_name="stagecache", standalone_mode=False)
+        sys.stdout.flush()
+    except click.UsageError as error:
+        error.show()
+        _report_as_json(invalid(error.format_message(), "See `stagecache --help`."))
+        status = 2
+    except StagecacheError as error:
+        say(f"Error ({error.code}): {error}")
+        _report_as_json(error)
+        status = 2 if error.code == "invalid_request" else 1
+    except (click.Abort, KeyboardInterrupt):
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        status = 1
+    sys.exit(status or 0)
+
+
+def _report_as_json(error: StagecacheError) -> None:
+    arguments = sys.argv[1:]
+    if "--json" in (arguments[: arguments.index("--")] if "--" in arguments else arguments):
+        is_stage = arguments[0] == "stage"
+        print_json(staging.failed(None, "", error) if is_stage else Refusal(to_info(error)))

@@ -1,0 +1,166 @@
+"""Commands on what is cached: `ls`, `files`, `verify`, `pin`, `unpin`, `evict` and `release`."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from stagecache.cli.flags import json_flag, with_daemon
+from stagecache.cli.output import print_json, print_table, print_text
+from stagecache.cli.targets import all_datasets, matching, one_matching
+from stagecache.client.daemon import Daemon
+from stagecache.client.manifests import files_of
+from stagecache.client.progress import say
+from stagecache.errors import StagecacheError, invalid
+from stagecache.model import Dataset, Lease, Verification
+from stagecache.units import count, format_size
+
+_MOST_FAULTS_SHOWN = 50
+
+
+@click.command()
+@json_flag
+@with_daemon
+def ls(daemon: Daemon, as_json: bool) -> None:
+    """List the cached datasets, and who holds them until when."""
+    datasets = all_datasets(daemon)
+    if as_json:
+        return print_json({"datasets": datasets})
+    if not datasets:
+        return say("The cache is empty.")
+    rows: list[Sequence[str] | str] = []
+    for dataset in datasets:
+        for version in dataset.versions:
+            current = version is dataset.versions[0]
+            state = "damaged" if version.damaged else "current" if current else "superseded"
+            size = (f"{version.files:,}", format_size(version.bytes))
+            source = f"{dataset.source} {as_flags(dataset.options)}"
+            rows.append((dataset.id, version.version[:15], state, *size, source))
+            rows += [version.path, *(f"held: {lease}" for lease in version.leases)]
+    return print_table(("ID", "VERSION", "STATE", "FILES", "SIZE", "SOURCE"), rows)
+
+
+def as_flags(options: dict[str, Any]) -> str:
+    words = []
+    for name, value in options.items():
+        for item in value if isinstance(value, list) else [value]:
+            words += [f"--{name.replace('_', '-')}", *([] if item is True else [str(item)])]
+    return shlex.join(words)
+
+
+@click.command()
+@click.argument("target")
+@click.argument("pattern", nargs=-1)
+@json_flag
+@with_daemon
+def files(daemon: Daemon, target: str, pattern: tuple[str, ...], as_json: bool) -> None:
+    """List the files of TARGET: a source, an id or a staged path."""
+    listed = files_of(daemon, one_matching(daemon, target), pattern)
+    if as_json:
+        return print_json({"files": [*listed]})
+    for file in listed:
+        print(file.path)
+    return None
+
+
+@click.command()
+@click.argument("target")
+@click.option("--repair", is_flag=True, help="Fetch what is bad again, into a clean tree.")
+@json_flag
+@with_daemon
+def verify(daemon: Daemon, target: str, repair: bool, as_json: bool) -> int:
+    """Reread every byte of TARGET against its manifest. Exits 1 if damage remains."""
+    route = f"/datasets/{one_matching(daemon, target)}/verify?repair={repair}"
+    report = daemon.call_as_user(Verification, route)
+    if as_json:
+        print_json(report)
+    elif not report.bad:
+        print_text(f"Intact: {count(report.files, 'file')}, {format_size(report.bytes)}.")
+    else:
+        print_text(f"{count(len(report.bad), 'item')} in {report.path} differ from the manifest:")
+        for fault in report.bad[:_MOST_FAULTS_SHOWN]:
+            print_text(f"  {fault.path!r}: {fault.reason}")
+        if report.repaired:
+            fetched = count(report.fetched_files, "file")
+            print_text(f"Fetched {fetched} again. The clean tree is {report.repaired}")
+        else:
+            say("`stagecache verify --repair`, or the next request, makes a clean tree.")
+    return 1 if report.bad and not report.repaired else 0
+
+
+def _change(daemon: Daemon, method: str, route: str, done: str, as_json: bool) -> None:
+    dataset = daemon.call(Dataset, method, f"/v1/datasets/{route}")
+    if as_json:
+        print_json(dataset)
+    else:
+        say(f"{done} {dataset.source}.")
+
+
+@click.command()
+@click.argument("target")
+@json_flag
+@with_daemon
+def pin(daemon: Daemon, target: str, as_json: bool) -> None:
+    """Hold TARGET until it is unpinned: its current version, or the one at a path."""
+    _change(daemon, "PUT", f"{one_matching(daemon, target)}/pin", "Pinned", as_json)
+
+
+@click.command()
+@click.argument("target")
+@json_flag
+@with_daemon
+def unpin(daemon: Daemon, target: str, as_json: bool) -> None:
+    """Remove the pins of TARGET."""
+    _change(daemon, "DELETE", f"{one_matching(daemon, target)}/pin", "Unpinned", as_json)
+
+
+@click.command()
+@click.argument("target")
+@json_flag
+@with_daemon
+def evict(daemon: Daemon, target: str, as_json: bool) -> None:
+    """Delete TARGET from the cache, unless it is held: every version, or the one at a path."""
+    _change(daemon, "DELETE", one_matching(daemon, target), "Evicted", as_json)
+
+
+@click.command()
+@click.argument("target")
+@click.option("--all", "every", is_flag=True, help="Release every timed lease on TARGET.")
+@json_flag
+@with_daemon
+def release(daemon: Daemon, target: str, every: bool, as_json: bool) -> None:
+    """End a timed lease. TARGET is its id, a source, a dataset's id or a staged path."""
+    names = _leases_meant(daemon, target, every)
+    released = [daemon.call(Lease, "DELETE", f"/v1/leases/{name}") for name in names]
+    if as_json:
+        print_json({"leases": released})
+    else:
+        say(f"Released {count(len(released), 'lease')}.")
+
+
+def _leases_meant(daemon: Daemon, target: str, every: bool) -> list[str]:
+    try:
+        datasets = matching(daemon, target).values()
+    except StagecacheError as error:
+        if error.code == "not_cached" and re.fullmatch("[0-9a-f]{12}", target):
+            return [target]
+        raise
+    leases = [lease for d in datasets for version in d.versions for lease in version.leases]
+    timed = [lease for lease in leases if lease.id]
+    if len(timed) > 1 and not every:
+        lines = "".join(f"\n  {lease}" for lease in timed)
+        raise invalid(
+            f"There are {len(timed)} leases on it, and other jobs may rely on some:{lines}",
+            "Give the id of one, or pass --all.",
+        )
+    for lease in leases:
+        if not lease.id:
+            say(f"Still held: {lease}.")
+    return [lease.id or "" for lease in timed]
+
+
+COMMANDS = [ls, files, verify, pin, unpin, evict, release]

@@ -1,0 +1,95 @@
+"""Commands on the daemon itself: `status`, `cancel`, `serve` and `stop`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from urllib.parse import quote
+
+import click
+
+from stagecache.cli.flags import json_flag, settings_flags, with_daemon
+from stagecache.cli.output import print_json, print_table, print_text
+from stagecache.client.daemon import Daemon, connect
+from stagecache.client.progress import say
+from stagecache.errors import explain
+from stagecache.model import Staging, Status
+from stagecache.units import format_size
+
+
+@click.command()
+@click.argument("name", metavar="[ID]", required=False)
+@json_flag
+@with_daemon
+def status(daemon: Daemon, name: str | None, as_json: bool) -> None:
+    """Show the daemon and its stagings, or one staging. Starts a daemon if none runs."""
+    if name:
+        staging = daemon.call(Staging, "GET", _route(name))
+        return print_json(staging) if as_json else _print_stagings([staging], in_full=True)
+    found = daemon.call(Status, "GET", "/v1/status")
+    if as_json:
+        return print_json(found)
+    used, quota = format_size(found.usage.used), format_size(found.usage.quota)
+    print_text(f"stagecache {found.release}, pid {found.pid}, at {found.url}")
+    print_text(f"{found.root}: {used} used of {quota}")
+    return _print_stagings(found.stagings, in_full=False) if found.stagings else None
+
+
+def _print_stagings(stagings: list[Staging], in_full: bool) -> None:
+    rows: list[Sequence[str] | str] = []
+    for staging in stagings:
+        files = f"{staging.progress.files:,}/{staging.files:,}"
+        size = f"{format_size(staging.progress.bytes)}/{format_size(staging.bytes)}"
+        rows.append((staging.id or "", staging.state, files, size, staging.source))
+        if in_full or staging.state == "queued":
+            rows += [staging.path] if staging.path else []
+            rows += [f"Warning: {warning.message}" for warning in staging.warnings]
+        if staging.error and (in_full or staging.state == "failed"):
+            rows += [staging.error.message, *([staging.error.hint] if in_full else [])]
+    print_table(("ID", "STATE", "FILES", "SIZE", "SOURCE"), rows)
+
+
+@click.command()
+@click.argument("name", metavar="ID")
+@json_flag
+@with_daemon
+def cancel(daemon: Daemon, name: str, as_json: bool) -> None:
+    """Cancel a staging, and its transfer if no other wants it. What was fetched is kept."""
+    staging = daemon.call(Staging, "DELETE", _route(name))
+    if as_json:
+        print_json(staging)
+    elif staging.state == "cancelled":
+        say(f"Cancelled the staging of {staging.source}.")
+    else:
+        say(f"The staging of {staging.source} had ended already: it is {staging.state}.")
+
+
+def _route(name: str) -> str:
+    return f"/v1/stagings/{quote(name.replace('/', '_') or '_', '', errors='replace')}"
+
+
+@click.command()
+@click.option("--listen", metavar="HOST:PORT", help="Default: a free port on 127.0.0.1.")
+@click.option("--max-size", metavar="SIZE", help="The quota, such as 500GB or 80%.")
+@click.option("--bandwidth-limit", metavar="RATE", help="For the whole node, such as 100MB/s.")
+@settings_flags
+def serve(config: str | None, **flags: str | None) -> None:
+    """Run the daemon in the foreground."""
+    settings = connect(config, **flags).settings
+
+    from stagecache.server import process
+    from stagecache.store.disk import Disk
+
+    try:
+        process.serve(settings, Disk())
+    except OSError as error:
+        raise explain(error) from None
+
+
+@click.command()
+@with_daemon
+def stop(daemon: Daemon) -> None:
+    """Stop the daemon. Leases stay in force, and unfinished stagings can be resumed."""
+    say("Stopped." if daemon.stop() else "No daemon is running.")
+
+
+COMMANDS = [status, cancel, serve, stop]

@@ -1,0 +1,64 @@
+"""Flags that several commands share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from stagecache.client.daemon import connect
+
+Command = Callable[..., Any]
+
+
+def _together(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda c, add: add(c), reversed(decorators), command)
+
+
+settings_flags = _together(
+    click.option("--root", metavar="DIR", help="The cache folder."),
+    click.option("--config", metavar="FILE", help="The config file."),
+)
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+tree_flags = _together(
+    click.option(
+        "--include", multiple=True, metavar="PATTERN", help="Only these (gitignore-style)."
+    ),
+    click.option("--exclude", multiple=True, metavar="PATTERN", help="Not these. Both can repeat."),
+    click.option("--keep-junk", "--keep_junk", is_flag=True, help="Keep .DS_Store and the like."),
+    click.option(
+        "--on-bad",
+        "--on_bad",
+        type=click.Choice(["fail", "skip", "keep"]),
+        help="What to do about unusable entries. Default: fail.",
+    ),
+)
+freshness_flags = _together(
+    click.option("--offline", is_flag=True, help="Use the cached copy; do not list the source."),
+    click.option(
+        "--max-age",
+        "--max_age",
+        metavar="TIME",
+        help="Trust a check this recent. 0: fresh or fail.",
+    ),
+    click.option("--version", metavar="VERSION", help="Exactly this data, or fail."),
+)
+placing_flags = _together(
+    click.option("--link", metavar="PATH", help="Point this symlink at the data."),
+    click.option("--lock", metavar="FILE", help="Record the version here, or demand the recorded."),
+    click.option(
+        "--copy-to", "--copy_to", metavar="DIR", help="Give a private, writable copy in DIR."
+    ),
+)
+
+
+def with_daemon(command: Command) -> Command:
+    """Pass the daemon that the settings name as the first argument."""
+
+    @functools.wraps(command)
+    def connected(root: str | None, config: str | None, **flags: Any) -> Any:
+        return command(connect(config, root=root), **flags)
+
+    return settings_flags(connected)

@@ -1,0 +1,89 @@
+"""`mirror add`, `mirror rm` and `mirror ls`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from stagecache.cli.cache import as_flags
+from stagecache.cli.flags import json_flag, tree_flags, with_daemon
+from stagecache.cli.output import print_json, print_table
+from stagecache.client.daemon import Daemon
+from stagecache.client.progress import say
+from stagecache.client.requesting import request_for
+from stagecache.errors import StagecacheError, invalid
+from stagecache.location import absolute, parse_location
+from stagecache.model import Mirror, local_time
+from stagecache.units import format_duration
+
+
+@click.group()
+def mirror() -> None:
+    """Keep a source staged and fresh in the background."""
+
+
+@mirror.command()
+@click.argument("source")
+@tree_flags
+@click.option("--every", metavar="TIME", help="How often to list the source. Default: 5m.")
+@click.option("--settle", metavar="TIME", help="How long a change must rest. Default: 10s.")
+@json_flag
+@with_daemon
+def add(daemon: Daemon, source: str, as_json: bool, **flags: Any) -> None:
+    """Mirror SOURCE, with the daemon's own credentials. Prints the mirror's id."""
+    added = daemon.call(Mirror, "POST", "/v1/mirrors", request_for(source, flags))
+    if as_json:
+        print_json(added)
+    else:
+        say(f"Mirroring {added.source}; `stagecache mirror ls` shows how it goes.")
+        print(added.id)
+
+
+@mirror.command()
+@click.argument("target")
+@json_flag
+@with_daemon
+def rm(daemon: Daemon, target: str, as_json: bool) -> None:
+    """Stop mirroring TARGET, an id or a source. Its data stays cached."""
+    source = parse_location(absolute(target)).name
+    found = [m for m in _mirrors(daemon) if target == m.id or source == m.source]
+    if not found:
+        raise StagecacheError(
+            "not_cached", "No mirror matches.", "`stagecache mirror ls` lists them."
+        )
+    if len(found) > 1:
+        raise invalid(f"{source} has several mirrors.", "Give an id from `stagecache mirror ls`.")
+    removed = daemon.call(Mirror, "DELETE", f"/v1/mirrors/{found[0].id}")
+    if as_json:
+        print_json(removed)
+    else:
+        say(f"No longer mirroring {removed.source}.")
+
+
+@mirror.command()
+@json_flag
+@with_daemon
+def ls(daemon: Daemon, as_json: bool) -> None:
+    """List the mirrors."""
+    mirrors = _mirrors(daemon)
+    if as_json:
+        return print_json({"mirrors": mirrors})
+    if not mirrors:
+        return say("There are no mirrors.")
+    rows: list[Sequence[str] | str] = []
+    for one in mirrors:
+        refreshed = local_time(one.refreshed) if one.refreshed else "not yet"
+        source = f"{one.source} {as_flags(one.options)}"
+        rows.append((one.id, one.state, format_duration(one.every), refreshed, source))
+        rows += [one.path] if one.path else []
+        rows += [one.error.message, one.error.hint] if one.error else []
+    return print_table(("ID", "STATE", "EVERY", "REFRESHED", "SOURCE"), rows)
+
+
+def _mirrors(daemon: Daemon) -> list[Mirror]:
+    return daemon.call(dict[str, list[Mirror]], "GET", "/v1/mirrors")["mirrors"]
+
+
+COMMANDS = [mirror]

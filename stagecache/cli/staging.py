@@ -1,0 +1,167 @@
+"""`run`, `stage` and `plan`."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import socket
+import sys
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from stagecache.cli.flags import freshness_flags, json_flag, placing_flags, tree_flags, with_daemon
+from stagecache.cli.output import print_json, print_text
+from stagecache.client.daemon import Daemon
+from stagecache.client.leases import JobLease
+from stagecache.client.obtaining import Obtainer
+from stagecache.client.progress import say
+from stagecache.client.requesting import new_name, request_for, submit
+from stagecache.errors import StagecacheError, from_info, invalid, to_info
+from stagecache.location import parse_location
+from stagecache.model import Plan, Staging, local_time
+from stagecache.units import count, format_size
+
+_PLACES = ("link", "lock", "copy_to")
+
+
+@click.command()
+@click.argument("source")
+@click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
+@tree_flags
+@freshness_flags
+@placing_flags
+@click.option("--hold", metavar="TIME", help="Also hold it for this long, even if COMMAND ends.")
+@with_daemon
+def run(daemon: Daemon, source: str, command: tuple[str, ...], **flags: Any) -> int:
+    """Stage SOURCE, then run COMMAND while it is held.
+
+    {} in COMMAND and $STAGECACHE_PATH are the path; $STAGECACHE_VERSION is the version.
+    """
+    if "{}" not in command[0] and not shutil.which(command[0]):
+        return _cannot_run(command[0], found=os.path.exists(command[0]))
+    staging, lease = _obtain(_obtainer(daemon, source, flags), for_job=True)
+    path = staging.path or ""
+    words = [word.replace("{}", path) for word in command]
+    os.environ.update(STAGECACHE_PATH=path, STAGECACHE_VERSION=staging.version or "")
+    if lease:
+        lease.pass_on()
+    for number in (
+        signal.SIGPIPE,
+        signal.SIGXFSZ,
+    ):  # Python ignores these, and exec would keep that.
+        signal.signal(number, signal.SIG_DFL)
+    sys.stdout.flush()
+    try:
+        os.execvp(words[0], words)
+    except OSError as error:
+        return _cannot_run(words[0], found=not isinstance(error, FileNotFoundError))
+
+
+def _cannot_run(program: str, found: bool) -> int:
+    reason = "it is not executable" if found else "there is no such program"
+    say(f"Error: cannot run {program!r}: {reason}.")
+    say("Write the command after --, as in: stagecache run SOURCE -- python train.py --data {}")
+    return 126 if found else 127
+
+
+@click.command()
+@click.argument("source")
+@tree_flags
+@freshness_flags
+@placing_flags
+@click.option("--hold", metavar="TIME", help="How long to hold it. Default: 24h; 0: not at all.")
+@click.option("--no-wait", "--no_wait", is_flag=True, help="Print the staging's id, and return.")
+@json_flag
+@with_daemon
+def stage(daemon: Daemon, source: str, no_wait: bool, as_json: bool, **flags: Any) -> int:
+    """Stage SOURCE and print its local path."""
+    obtainer = _obtainer(daemon, source, flags)
+    try:
+        staging = _start(obtainer) if no_wait else _obtain(obtainer, for_job=False)[0]
+    except StagecacheError as error:
+        if not as_json:
+            raise
+        say(f"Error ({error.code}): {error}")
+        print_json(failed(obtainer.staging, obtainer.request["source"], error))
+        return 2 if error.code == "invalid_request" else 1
+    except KeyboardInterrupt:
+        if as_json and obtainer.staging:
+            print_json(obtainer.staging)
+        raise
+    if staging.lease and not no_wait:
+        ends, name = local_time(staging.lease.expires), staging.lease.id
+        say(f"Held until {ends}, or until `stagecache release {name}`.")
+    if as_json:
+        print_json(staging)
+    else:
+        print(staging.id if no_wait else staging.path)
+    return 0
+
+
+@click.command()
+@click.argument("source")
+@tree_flags
+@freshness_flags
+@json_flag
+@with_daemon
+def plan(daemon: Daemon, source: str, as_json: bool, **flags: Any) -> int:
+    """Say what staging SOURCE would fetch and evict. Exits 1 if it does not fit."""
+    answer = daemon.call_as_user(Plan, "/plans", request_for(source, flags))
+    if as_json:
+        print_json(answer)
+        return 0 if answer.fits else 1
+    print_text(f"{answer.source}: {_size(answer.files, answer.bytes)}")
+    print_text(f"To fetch: {_size(answer.fetch_files, answer.fetch_bytes)}")
+    if answer.reason:
+        print_text(f"It does not fit. {from_info(answer.reason)}")
+        return 1
+    print_text("It fits, after evicting:" if answer.evict else "It fits.")
+    for victim in answer.evict:
+        what = f"{victim.source} {victim.version[:15]}" if victim.version else "an unfinished copy"
+        print_text(f"  {what} ({format_size(victim.bytes)})")
+    return 0
+
+
+def failed(staging: Staging | None, source: str, error: StagecacheError) -> Staging:
+    if staging is None:
+        try:
+            source = parse_location(source).name
+        except StagecacheError:
+            source = ""
+        staging = Staging(None, socket.gethostname(), source)
+    state: Any = "cancelled" if error.code == "cancelled" else "failed"
+    return replace(staging, state=state, path=None, error=to_info(error))
+
+
+def _obtainer(daemon: Daemon, source: str, flags: dict[str, Any]) -> Obtainer:
+    places = [flags.pop(name) for name in _PLACES]
+    return Obtainer(daemon, request_for(source, flags), *places)
+
+
+def _start(obtainer: Obtainer) -> Staging:
+    if any(getattr(obtainer, name) for name in _PLACES):
+        raise invalid("--link, --lock and --copy-to need the finished tree.", "Drop --no-wait.")
+    return submit(obtainer.daemon, obtainer.request, new_name(), wait=0)
+
+
+def _obtain(obtainer: Obtainer, for_job: bool) -> tuple[Staging, JobLease | None]:
+    try:
+        staging, lease = obtainer.obtain(for_job)
+    except KeyboardInterrupt:
+        name = obtainer.staging.id if obtainer.staging else "ID"
+        say(f"\nThe staging goes on in the daemon. `stagecache cancel {name}` ends it.")
+        raise
+    fetched = _size(staging.fetched_files, staging.fetched_bytes)
+    how = f"fetched {fetched}" if staging.fetched_files else "from the cache"
+    say(f"Ready: {_size(staging.files, staging.bytes)}; {how}.")
+    return staging, lease
+
+
+def _size(files: int, size: int) -> str:
+    return f"{count(files, 'file')}, {format_size(size)}"
+
+
+COMMANDS = [run, stage, plan]

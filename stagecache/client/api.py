@@ -1,0 +1,123 @@
+"""The Python interface."""
+
+from __future__ import annotations
+
+import os
+import random
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Literal
+
+from stagecache.client.daemon import connect
+from stagecache.client.leases import JobLease
+from stagecache.client.manifests import files_of
+from stagecache.client.obtaining import Obtainer, Place
+from stagecache.client.requesting import request_for
+from stagecache.model import Notice, Staging
+from stagecache.options import parse_options
+from stagecache.units import count, format_size
+
+Duration = float | str | timedelta | None
+
+
+class Staged:
+    """A staged dataset. It stays put until `release()`, the end of a `with`, or of the process."""
+
+    path: Path
+    source: str
+    dataset: str
+    version: str
+    stale: bool
+    warnings: list[Notice]
+
+    def __init__(self, staging: Staging, lease: JobLease | None, tree: str, root: Path) -> None:
+        self.path = Path(staging.path or "")
+        self.source = staging.source
+        self.dataset = staging.dataset or ""
+        self.version = staging.version or ""
+        self.stale = staging.stale
+        self.warnings = staging.warnings
+        self._size = f"{count(staging.files, 'file')}, {format_size(staging.bytes)}"
+        self._lease, self._tree, self._root = lease, tree, root
+
+    def files(
+        self,
+        pattern: str | Sequence[str] | None = None,
+        *,
+        shuffle: bool = False,
+        seed: int | None = None,
+    ) -> list[str]:
+        """Absolute paths from the manifest, sorted or shuffled. `pattern` is gitignore-style."""
+        top = self.path.parent if self.path.is_file() else self.path
+        listed = files_of(connect(root=str(self._root)), self._tree, pattern)
+        paths = [f"{top}/{file.path}" for file in listed]
+        if shuffle:
+            random.Random(seed).shuffle(paths)
+        return paths
+
+    def release(self) -> None:
+        if self._lease:
+            self._lease.release()
+
+    def __enter__(self) -> Staged:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __truediv__(self, name: str | os.PathLike[str]) -> Path:
+        return self.path / name
+
+    def __repr__(self) -> str:
+        stale = ", stale" * self.stale
+        return f"<Staged {self.source} at {self.path}: {self._size}{stale}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy in a spawned loader worker rests on the lease of the process that made it.
+        return vars(self) | {"_lease": None}
+
+
+def stage(
+    source: str | os.PathLike[str],
+    *,
+    include: str | Sequence[str] | None = None,
+    exclude: str | Sequence[str] | None = None,
+    keep_junk: bool = False,
+    on_bad: Literal["fail", "skip", "keep"] = "fail",
+    offline: bool = False,
+    max_age: Duration = None,
+    version: str | None = None,
+    hold: Duration = None,
+    link: Place = None,
+    lock: Place = None,
+    copy_to: Place = None,
+    progress: bool = True,
+    **unknown: object,
+) -> Staged:
+    """Stage a folder or a file, and hold it for this process. Raises StagecacheError.
+
+    `hold` adds a timed lease that outlives the process. The other options are those of the
+    command line: see `stagecache stage --help`.
+    """
+    options = {
+        "include": include,
+        "exclude": exclude,
+        "keep_junk": keep_junk,
+        "on_bad": on_bad,
+        "offline": offline,
+        "max_age": max_age.total_seconds() if isinstance(max_age, timedelta) else max_age,
+        "version": version,
+        "hold": hold.total_seconds() if isinstance(hold, timedelta) else hold,
+    }
+    parse_options(options | unknown)
+    daemon = connect()
+    obtainer = Obtainer(daemon, request_for(source, options), link, lock, copy_to, progress)
+    staging, lease = obtainer.obtain(for_job=True)
+    return Staged(staging, lease, obtainer.tree, daemon.settings.root)

@@ -1,0 +1,187 @@
+"""Calls to the daemon: over its socket, starting it if need be, or to STAGECACHE_URL."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import json
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+
+from stagecache import layout
+from stagecache._release import RELEASE
+from stagecache.config import Settings, load_settings
+from stagecache.credentials import Credentials
+from stagecache.errors import ErrorInfo, StagecacheError, from_info, invalid
+
+T = TypeVar("T")
+
+_PATIENCE = 60.0  # For a daemon that starts, or restarts.
+_MOST_DEATHS_IN_A_ROW = 20
+_CONNECT_SECONDS = 10.0
+_RESPAWN_SECONDS = 1.0
+_ABSENT = (FileNotFoundError, NotADirectoryError, ConnectionRefusedError)
+
+
+def connect(config: str | None = None, **flags: object) -> Daemon:
+    if os.name == "nt":
+        raise invalid(
+            "stagecache does not run on Windows itself.",
+            "Use it inside WSL2: run `wsl --install`, then install stagecache there.",
+        )
+    return Daemon(load_settings(config, **flags))
+
+
+class Daemon:
+    """Uses http.client, which unlike urllib pays no heed to proxy variables."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.is_local = settings.url is None
+        self._has_answered = False
+
+    def call(self, kind: type[T], method: str, route: str, body: object = None) -> T:
+        """Raises the error of a refusal. A failed staging is no refusal."""
+        headers, text = self._exchange_patiently(method, route, body)
+        release = headers.get(layout.RELEASE_HEADER)
+        if release is None:
+            raise self._unavailable("What answers there is no stagecache daemon.")
+        restart = f"The daemon is of release {release}, and this client of {RELEASE}: "
+        restart += "restart it with `stagecache stop`." if self.is_local else "upgrade the older."
+        if headers.get(layout.PROTOCOL_HEADER) != str(layout.PROTOCOL):
+            raise StagecacheError("daemon_unavailable", "The daemon is of another kind.", restart)
+        document = json.loads(text)
+        if document.keys() == {"error"}:
+            error = from_info(msgspec.convert(document["error"], ErrorInfo))
+            if error.code == "invalid_request" and release != RELEASE:
+                error.hint += f" {restart}"
+            raise error
+        return msgspec.convert(document, kind)
+
+    def call_as_user(self, kind: type[T], route: str, request: object = None, **more: object) -> T:
+        """POST with the caller's present credentials, if there is a socket to carry them."""
+        if not self.is_local:
+            return self.call(kind, "POST", f"/v1{route}", request)
+        credentials = Credentials.of_this_process(self.settings.remotes)
+        body = {"credentials": credentials, "request": request or {}, **more}
+        return self.call(kind, "POST", f"/private{route}", body)
+
+    def stop(self) -> bool:
+        """Returns when it has ended; False if none was running."""
+        from stagecache.client.starting import is_running
+
+        if not self.is_local:
+            raise invalid("Only a local daemon can be stopped.", "Unset STAGECACHE_URL.")
+        root, deadline = self.settings.root, time.monotonic() + _PATIENCE
+        if not is_running(root):
+            return False
+        asked = None
+        # Another client may start a new daemon at once, which shows as a new socket.
+        while is_running(root) and asked in (None, _born(root / layout.SOCKET) or asked):
+            if time.monotonic() > deadline:
+                raise self._unavailable("The daemon does not stop.")
+            if asked is None:
+                with contextlib.suppress(OSError, http.client.HTTPException):
+                    born = _born(root / layout.SOCKET)
+                    self._exchange(self._open(), "POST", "/private/stop", None)
+                    asked = born
+            time.sleep(0.02)
+        return True
+
+    def _exchange_patiently(
+        self, method: str, route: str, body: object
+    ) -> tuple[http.client.HTTPMessage, bytes]:
+        deadline, deaths, next_start = None, 0, 0.0
+        while True:
+            try:
+                connection = self._open()
+            except OSError as error:
+                reason = f"Cannot reach the daemon: {error.strerror or error}."
+                if not (isinstance(error, _ABSENT) if self.is_local else self._has_answered):
+                    raise self._unavailable(reason) from None
+                if self.is_local and time.monotonic() > next_start:
+                    from stagecache.client.starting import start_daemon
+
+                    start_daemon(self.settings)
+                    next_start = time.monotonic() + _RESPAWN_SECONDS
+            else:
+                reason = "The daemon keeps ending before it answers."
+                try:
+                    status, headers, text = self._exchange(connection, method, route, body)
+                    if status != 503 or b'"daemon_unavailable"' not in text:
+                        self._has_answered = True
+                        return headers, text
+                except (OSError, http.client.HTTPException):
+                    deaths += 1
+                    deadline = None
+            deadline = deadline or time.monotonic() + _PATIENCE
+            if deaths > _MOST_DEATHS_IN_A_ROW or time.monotonic() > deadline:
+                raise self._unavailable(reason)
+            time.sleep(0.02 if self.is_local else 0.25)
+
+    def _open(self) -> http.client.HTTPConnection:
+        if self.settings.url:
+            url = urlsplit(self.settings.url)
+            tls = url.scheme == "https"
+            kind = http.client.HTTPSConnection if tls else http.client.HTTPConnection
+            connection = kind(url.netloc, timeout=_CONNECT_SECONDS)
+            connection.connect()
+            connection.sock.settimeout(None)
+            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            return connection
+        connection = http.client.HTTPConnection("localhost")
+        connection.sock = socket.socket(socket.AF_UNIX)
+        try:
+            connection.sock.settimeout(None)
+            with layout.socket_address(self.settings.root) as address:
+                connection.sock.connect(address)
+            self._expect_own_socket()
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _expect_own_socket(self) -> None:
+        """Whoever listens there is about to be handed the caller's credentials."""
+        owner = (self.settings.root / layout.SOCKET).stat().st_uid
+        if owner not in (os.geteuid(), 0):
+            raise StagecacheError(
+                "not_allowed",
+                f"The daemon of {self.settings.root} belongs to another user (uid {owner}).",
+                "Set STAGECACHE_ROOT to a folder of your own.",
+            )
+
+    def _exchange(
+        self, connection: http.client.HTTPConnection, method: str, route: str, body: object
+    ) -> tuple[int, http.client.HTTPMessage, bytes]:
+        headers: dict[str, Any] = {"content-type": "application/json"}
+        if self.settings.url:
+            route = urlsplit(self.settings.url).path + route
+            headers["authorization"] = f"Bearer {self.settings.token or ''}"
+        text = None if body is None else json.dumps(msgspec.to_builtins(body)).encode()
+        with contextlib.closing(connection):
+            connection.request(method, route, text, headers)
+            reply = connection.getresponse()
+            return reply.status, reply.headers, reply.read()
+
+    def _unavailable(self, reason: str) -> StagecacheError:
+        if self.is_local:
+            log = self.settings.root / layout.LOG
+            hint = f"Check that {self.settings.root} is yours, and read {log}."
+            hint += " `stagecache serve` runs it in the foreground."
+        else:
+            hint = f"Check STAGECACHE_URL ({self.settings.url}), or unset it to use a local daemon."
+        return StagecacheError("daemon_unavailable", reason, hint)
+
+
+def _born(path: Path) -> int | None:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return None

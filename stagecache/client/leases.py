@@ -1,0 +1,128 @@
+"""Leases that last as long as a process."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import select
+import signal
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from stagecache.client.daemon import Daemon
+from stagecache.client.requesting import follow
+from stagecache.errors import StagecacheError
+from stagecache.model import Lease, Staging
+
+SHORT_HOLD = 120
+_RENEW_SECONDS = 10
+# Shell scripts take descriptors 3 to 9 for themselves.
+_FIRST_DESCRIPTOR = 100
+
+
+class JobLease(Protocol):
+    def release(self) -> None: ...
+
+    def pass_on(self) -> None:
+        """Make it last through an exec, until that program and its children have ended."""
+
+
+class ProcessLease:
+    """A shared flock on the tree. Raises FileNotFoundError if the tree is gone."""
+
+    def __init__(self, path: str) -> None:
+        import fcntl
+
+        folder = path if os.path.isdir(path) else os.path.dirname(path)
+        self._descriptor: int | None = _out_of_the_way(os.open(folder, os.O_RDONLY))
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+            if not os.path.samestat(os.fstat(self._descriptor), os.stat(folder)):
+                raise FileNotFoundError(folder)
+        except BaseException:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        # Never LOCK_UN: in a forked child, that would unlock it for the parent too.
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+    def pass_on(self) -> None:
+        if self._descriptor is not None:
+            os.set_inheritable(self._descriptor, True)
+
+
+class RenewedLease:
+    """A short timed lease, for a client that reaches the daemon only over TCP."""
+
+    def __init__(self, daemon: Daemon, request: Mapping[str, Any], staging: Staging) -> None:
+        self._daemon = daemon
+        self._request = {**request, "version": staging.version, "hold": SHORT_HOLD}
+        self._id = staging.lease.id if staging.lease else ""
+        self._owner = os.getpid()
+        self._over = threading.Event()
+        self._thread = threading.Thread(
+            target=self._renew_until, args=[self._over.wait], daemon=True
+        )
+        self._thread.start()
+        atexit.register(self.release)
+
+    def release(self) -> None:
+        if os.getpid() == self._owner and not self._over.is_set():
+            self._over.set()
+            give_up(Daemon(self._daemon.settings), self._id)
+
+    def pass_on(self) -> None:
+        self._over.set()
+        self._thread.join()
+        watched, held = os.pipe()
+        if child := os.fork():
+            os.waitpid(child, 0)
+            os.close(watched)
+            os.set_inheritable(_out_of_the_way(held), True)
+            return
+        try:
+            os.setsid()
+            if not os.fork():  # Orphaned, so that the program never finds a child it did not make.
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
+                os.dup2(watched, 0)
+                os.closerange(1, os.sysconf("SC_OPEN_MAX"))
+                self._renew_until(lambda seconds: bool(select.select([0], [], [], seconds)[0]))
+                give_up(Daemon(self._daemon.settings), self._id)
+        finally:
+            os._exit(0)
+
+    def _renew_until(self, is_over: Callable[[float], bool]) -> None:
+        while not is_over(_RENEW_SECONDS):
+            with contextlib.suppress(StagecacheError):
+                self._renew()
+
+    def _renew(self) -> None:
+        try:
+            self._daemon.call(Lease, "PATCH", f"/v1/leases/{self._id}", {"hold": SHORT_HOLD})
+        except StagecacheError as error:
+            if error.code != "not_cached":
+                raise
+            # It ran out while the daemon was down or this process was suspended.
+            if lease := follow(self._daemon, self._request, lambda _: None).lease:
+                self._id = lease.id
+
+
+def give_up(daemon: Daemon, lease: str) -> None:
+    with contextlib.suppress(StagecacheError):  # Then it runs out by itself.
+        daemon.call(Lease, "DELETE", f"/v1/leases/{lease}")
+
+
+def _out_of_the_way(descriptor: int) -> int:
+    import fcntl
+
+    try:
+        moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _FIRST_DESCRIPTOR)
+    except OSError:
+        return descriptor
+    os.close(descriptor)
+    return moved

@@ -1,0 +1,86 @@
+"""`lock FILE`: the first run records what it got, and later runs demand exactly that."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from stagecache.errors import StagecacheError, invalid
+from stagecache.model import Staging
+from stagecache.options import parse_options
+
+_FORMAT = 1
+_LARGEST = 8 << 20
+
+
+@dataclass
+class _Locked:
+    format: int
+    source: str
+    options: dict[str, Any]
+    version: str
+
+
+class LockFile:
+    def __init__(self, path: Path, request: dict[str, Any]) -> None:
+        """Adds the recorded version to the request."""
+        self._path = path
+        options = parse_options({k: v for k, v in request.items() if k != "source"})
+        self._options = options.shape()
+        locked = self._read()
+        if locked is None:
+            if not os.access(path.parent, os.W_OK):
+                raise invalid(
+                    f"Cannot create {path}.", "Name a file in a folder that you can write to."
+                )
+            return
+        if locked.options != self._options or options.version not in (None, locked.version):
+            raise invalid(
+                f"{path} was written for {locked.version} with the options "
+                f"{json.dumps(locked.options)}, and this request has others.",
+                "Pass the same options, or delete the file to lock anew.",
+            )
+        request["version"] = locked.version
+
+    def record(self, staging: Staging) -> None:
+        locked = self._read()
+        if locked is None:
+            text = json.dumps(
+                asdict(_Locked(_FORMAT, staging.source, self._options, staging.version or "")),
+                indent=2,
+            )
+            draft = self._path.with_name(f".{self._path.name}.{os.urandom(4).hex()}")
+            try:
+                with open(draft, "x") as file:
+                    print(text, file=file, flush=True)
+                    os.fsync(file.fileno())
+                draft.replace(self._path)
+            finally:
+                draft.unlink(missing_ok=True)
+        elif locked.version != staging.version:
+            raise StagecacheError(
+                "version_mismatch",
+                f"Meanwhile another job has locked {locked.version} in {self._path}.",
+                "Run it again to get that version.",
+            )
+
+    def _read(self) -> _Locked | None:
+        try:
+            with open(self._path, "rb") as file:
+                text = file.read(_LARGEST)
+            locked = msgspec.convert(json.loads(text), _Locked) if text.strip() else None
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, RecursionError, msgspec.ValidationError):
+            raise invalid(
+                f"{self._path} exists, and is no lock file that stagecache can read.",
+                "Name another file, or delete this one to lock anew.",
+            ) from None
+        if locked and locked.format != _FORMAT:
+            raise invalid(f"{self._path} has format {locked.format}.", "Upgrade stagecache.")
+        return locked

@@ -1,0 +1,122 @@
+"""One whole request, as the command line and Python both make it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from stagecache.client import placing
+from stagecache.client.daemon import Daemon
+from stagecache.client.leases import SHORT_HOLD, JobLease, ProcessLease, RenewedLease, give_up
+from stagecache.client.lockfile import LockFile
+from stagecache.client.progress import ProgressDisplay, say
+from stagecache.client.requesting import follow
+from stagecache.errors import StagecacheError, from_info, invalid
+from stagecache.model import Staging
+from stagecache.options import parse_options
+
+Place = str | os.PathLike[str] | None
+_MOST_VANISHINGS = 3
+
+
+@dataclass
+class Obtainer:
+    """`staging` is always the latest known, so that it can be shown after a failure."""
+
+    daemon: Daemon
+    request: dict[str, Any]
+    link: Place = None
+    lock: Place = None
+    copy_to: Place = None
+    progress: bool = True
+    staging: Staging | None = field(default=None, init=False)
+    tree: str = field(default="", init=False)  # The id of the version.
+
+    def obtain(self, for_job: bool) -> tuple[Staging, JobLease | None]:
+        """A job gets a lease of its own, and a timed one only if `hold` asks for it."""
+        link, lock, copy_to = map(_path, (self.link, self.lock, self.copy_to))
+        if link:
+            placing.expect_outside(link.parent, self.daemon.settings.root)
+            placing.expect_linkable(link)
+        if copy_to:
+            placing.expect_outside(copy_to, self.daemon.settings.root)
+        lock_file = LockFile(lock, self.request) if lock else None
+        staging, lease = self._hold() if for_job or copy_to else (self._follow(self.request), None)
+        path = staging.path or ""
+        tree = re.search(rf"/({staging.dataset}-[0-9a-f]+(?:-\d+)?)/data(?:/|$)", path)
+        self.tree = tree[1] if tree else staging.dataset or ""
+        try:
+            if lock_file:
+                lock_file.record(staging)
+            if copy_to:
+                staging.path = placing.private_copy(path, staging.version or "", copy_to)
+            if link:
+                placing.swap_link(link, staging.path or "")
+        except BaseException as error:
+            if lease:
+                lease.release()
+            if staging.lease:
+                give_up(self.daemon, staging.lease.id)
+                staging.lease = None
+            if isinstance(error, OSError):
+                raise placing.explain_failure(error, staging.bytes) from None
+            raise
+        if lease and not for_job:
+            lease.release()
+        for warning in staging.warnings:
+            say(f"Warning: {warning.message}")
+        return staging, lease
+
+    def _hold(self) -> tuple[Staging, JobLease]:
+        timed = "hold" in self.request and parse_options({"hold": self.request["hold"]}).hold > 0
+        brief = self.request | {"hold": SHORT_HOLD}
+        if not self.daemon.is_local:
+            staging = self._follow(brief)
+            renewed = RenewedLease(self.daemon, self.request, staging)
+            staging.lease = None
+            if timed:
+                again = self.request | {"version": staging.version}
+                staging.lease = follow(self.daemon, again, lambda _: None).lease
+            return staging, renewed
+        for _ in range(_MOST_VANISHINGS):
+            staging = self._follow(self.request if timed else brief)
+            # If this process was suspended for long, the timed lease may have run out.
+            with contextlib.suppress(FileNotFoundError):
+                lease = ProcessLease(staging.path or "")
+                if staging.lease and not timed:
+                    give_up(self.daemon, staging.lease.id)
+                    staging.lease = None
+                return staging, lease
+        raise StagecacheError(
+            "daemon_unavailable",
+            f"The daemon has staged {staging.path}, but this process cannot see it.",
+            "In a container, mount the cache root at the path that it has for the daemon.",
+        )
+
+    def _follow(self, request: dict[str, Any]) -> Staging:
+        with contextlib.closing(ProgressDisplay()) as display:
+            staging = self.staging = follow(self.daemon, request, self._shown_by(display))
+        if staging.error:
+            raise from_info(staging.error)
+        return staging
+
+    def _shown_by(self, display: ProgressDisplay) -> Callable[[Staging], None]:
+        def show(staging: Staging) -> None:
+            self.staging = staging
+            if self.progress:
+                display.show(staging)
+
+        return show
+
+
+def _path(place: Place) -> Path | None:
+    if place is None:
+        return None
+    if not isinstance(place, (str, os.PathLike)) or not (text := os.fspath(place)) or "\0" in text:
+        raise invalid(f"link, lock and copy-to cannot be {place!r:.80}.", "Give a path.")
+    return Path(os.path.abspath(os.path.expanduser(text)))

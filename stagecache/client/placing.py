@@ -1,0 +1,112 @@
+"""`link` and `copy-to`: putting a tree where the caller wants it, with the caller's own rights."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from stagecache.errors import StagecacheError, invalid
+from stagecache.mounts import is_within
+from stagecache.units import format_size
+
+_FICLONE = 0x40049409
+_OUR_TARGET = re.compile(
+    r".*/(trees/[0-9a-f]{12}-[0-9a-f]{12}(-\d+)?/data|v1-[0-9a-f]{16})(/[^/]+)?"
+)
+
+
+def expect_outside(path: Path, root: Path) -> None:
+    if is_within(os.path.realpath(path), str(root)):
+        raise invalid(f"{path} is inside the cache root {root}.", "Choose a place outside it.")
+
+
+def expect_linkable(link: Path) -> None:
+    ours = link.is_symlink() and _OUR_TARGET.fullmatch(os.readlink(link))
+    if os.path.lexists(link) and not ours:
+        raise invalid(
+            f"{link} exists, and is not a link that stagecache made.",
+            "Move it away, or choose another path for --link.",
+        )
+
+
+def swap_link(link: Path, target: str) -> None:
+    expect_linkable(link)
+    link.parent.mkdir(parents=True, exist_ok=True)
+    draft = link.with_name(f".stagecache-link-{os.urandom(4).hex()}")
+    draft.symlink_to(target)
+    draft.replace(link)
+
+
+def private_copy(path: str, version: str, folder: Path) -> str:
+    """The copy is named after its version, so that a new version overwrites nothing."""
+    import fcntl
+
+    single = not os.path.isdir(path)
+    copy = folder / version[:19]
+    draft = folder / f".{copy.name}.stagecache-partial"
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Not every file system locks folders.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if not copy.exists():
+            shutil.rmtree(draft, ignore_errors=True)
+            try:
+                _copy_tree(os.path.dirname(path) if single else path, draft)
+            except BaseException:
+                shutil.rmtree(draft, ignore_errors=True)
+                raise
+            draft.rename(copy)
+            os.fsync(lock)
+    finally:
+        os.close(lock)
+    return str(copy / os.path.basename(path) if single else copy)
+
+
+def _copy_tree(tree: str, target: Path) -> None:
+    def copy_folder(folder: str, names: list[str]) -> None:
+        for name in names:
+            _copy_file(f"{folder}/{name}", f"{target}{folder[len(tree) :]}/{name}")
+
+    with ThreadPoolExecutor(16) as threads:
+        copies = []
+        for folder, _, names in os.walk(tree):
+            os.mkdir(f"{target}{folder[len(tree) :]}")
+            for first in range(0, len(names), 64):
+                copies.append(threads.submit(copy_folder, folder, names[first : first + 64]))
+        try:
+            for copy in copies:
+                copy.result()
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+
+def _copy_file(source: str, target: str) -> None:
+    import fcntl
+
+    try:
+        with open(source, "rb") as original, open(target, "wb") as copy:
+            fcntl.ioctl(copy, _FICLONE, original.fileno())
+    except OSError:
+        shutil.copyfile(source, target)
+    times = os.stat(source)
+    os.utime(target, ns=(times.st_atime_ns, times.st_mtime_ns))
+    with open(target, "rb") as copy:
+        os.fsync(copy.fileno())
+
+
+def explain_failure(error: OSError, size: int) -> StagecacheError:
+    """For a failure to write a link, a copy or a lock file."""
+    place = error.filename2 or error.filename or "the chosen place"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        message = f"There is no room for {place}; the data takes {format_size(size)}."
+        return StagecacheError("no_space", message, "Free some space, or choose another disk.")
+    return invalid(
+        f"Cannot write {place}: {error.strerror}.",
+        "Choose a place that you can write to. The dataset itself is cached.",
+    )

@@ -1,0 +1,41 @@
+"""Asking for a staging and following it to its end."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from stagecache.client.daemon import Daemon
+from stagecache.location import absolute
+from stagecache.model import ENDED, Staging
+
+_POLL_SECONDS = 0.25
+
+
+def request_for(source: object, options: Mapping[str, object]) -> dict[str, Any]:
+    """The JSON body. The daemon validates it."""
+    named = absolute(source) if isinstance(source, (str, os.PathLike)) else None
+    given = {name: value for name, value in options.items() if value not in (None, (), [])}
+    return {"source": named} | {name: value for name, value in given.items() if value is not False}
+
+
+def submit(daemon: Daemon, request: Mapping[str, Any], name: str, wait: float) -> Staging:
+    limits = daemon.settings.limits()
+    return daemon.call_as_user(Staging, f"/stagings?wait={wait}", request, id=name, limits=limits)
+
+
+def new_name() -> str:
+    return os.urandom(6).hex()
+
+
+def follow(daemon: Daemon, request: Mapping[str, Any], show: Callable[[Staging], None]) -> Staging:
+    name = new_name()
+    staging = submit(daemon, request, name, _POLL_SECONDS)
+    while staging.state not in ENDED:
+        show(staging)
+        if daemon.is_local:  # Asking again gives a new daemon the credentials to go on with.
+            staging = submit(daemon, request, name, _POLL_SECONDS)
+        else:
+            staging = daemon.call(Staging, "GET", f"/v1/stagings/{staging.id}?wait={_POLL_SECONDS}")
+    return staging

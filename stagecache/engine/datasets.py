@@ -1,0 +1,195 @@
+"""Looking after what is cached: listing, holding, verifying and evicting it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from itertools import islice
+
+from stagecache.credentials import Credentials
+from stagecache.engine.job import Job
+from stagecache.engine.jobs import Jobs
+from stagecache.engine.pool import Crew
+from stagecache.engine.resources import Request, Resources
+from stagecache.errors import StagecacheError, invalid, to_info
+from stagecache.files import RECORDS
+from stagecache.location import parse_location
+from stagecache.model import (
+    Dataset,
+    Fault,
+    File,
+    FilePage,
+    Lease,
+    Plan,
+    Verification,
+    Version,
+    Victim,
+    moment,
+)
+from stagecache.options import parse_options
+from stagecache.store.holds import Hold
+from stagecache.store.manifest import Tree
+from stagecache.store.shelf import describe
+
+
+class Datasets:
+    """Each `name` is a dataset's id, or the id of one of its versions."""
+
+    def __init__(self, resources: Resources, jobs: Jobs) -> None:
+        self._resources, self._shelf, self._jobs = resources, resources.shelf, jobs
+
+    def all(self) -> list[Dataset]:
+        return [self._describe(trees) for trees in self._shelf.datasets().values()]
+
+    def get(self, name: str) -> Dataset:
+        return self._describe(self._trees(name))
+
+    def files(self, name: str, cursor: str | None, limit: int) -> FilePage:
+        """A cursor names its tree, so that a refresh between two pages mixes no versions."""
+        tree_name, _, offset = (cursor or "").rpartition(".")
+        tree = self._trees(tree_name or name)[0]
+        try:
+            with open(tree.manifest, "rb") as lines:
+                # From the start of the records, since the header's length can change.
+                first = len(lines.readline())
+                lines.seek(first + int(offset or 0))
+                records = [
+                    RECORDS.decode(line) for line in islice(iter(lines.readline, b""), limit)
+                ]
+                following = f"{tree.name}.{lines.tell() - first}" if lines.peek(1) else None
+        except (ValueError, OverflowError, OSError):
+            raise invalid("The cursor is not valid, or no longer.", "Start without one.") from None
+        files = [File(r.path, r.size, r.blake3, r.verified, r.checked_against) for r in records]
+        return FilePage(tree.header.version, files, following)
+
+    async def plan(self, request: Request) -> Plan:
+        claim, need = await Job(request, self._resources).plan()
+        counts = (need.files, need.bytes, need.fetch_files, need.fetch_bytes)
+        plan = Plan(claim.source, claim.dataset, *counts, fits=True, evict=[], reason=None)
+        try:
+            victims = await self._resources.space.forecast(claim, need)
+        except StagecacheError as error:
+            plan.fits, plan.reason = False, to_info(error)
+            return plan
+        for victim, cost in victims:
+            if isinstance(victim, str):
+                found = (None, None, self._shelf.workspace(victim).folder)
+                plan.evict.append(Victim(*found, cost.bytes))
+            else:
+                header = victim.header
+                plan.evict.append(Victim(header.source, header.version, victim.path, cost.bytes))
+        return plan
+
+    async def pin(self, name: str) -> Dataset:
+        tree = self._trees(name)[0]
+        with self._shelf.using(tree):
+            await asyncio.to_thread(self._shelf.holds.pin, tree.folder, os.getuid())
+        return self.get(name)
+
+    def unpin(self, name: str) -> Dataset:
+        for tree in self._trees(name):
+            for hold in self._shelf.holds.on(tree.folder):
+                if hold.id is None:
+                    self._shelf.holds.release(hold)
+        return self.get(name)
+
+    async def evict(self, name: str) -> Dataset:
+        """All of its versions, or none."""
+        space = self._resources.space
+        trees = self._trees(name)
+        dataset = self._describe(trees)
+        leases = [lease for version in dataset.versions for lease in version.leases]
+        if leases or not all(space.evict(tree) for tree in trees):
+            raise _in_use(dataset.source, leases)
+        space.abandon_leftover(name)
+        await space.trash.emptied()
+        return dataset
+
+    async def verify(self, name: str, repair: bool, credentials: Credentials) -> Verification:
+        tree = self._trees(name)[0]
+        header = tree.header
+        with self._shelf.using(tree):
+            async with self._resources.lanes.bulk.passing():
+                with Crew(self._resources.pool, credentials) as crew:
+                    damage = await (await crew.lead()).does.reread(tree, self._shelf.disk)
+        self._shelf.note(tree, damage)
+        bad = [Fault(path, reason) for path, reason in sorted(damage.paths.items())]
+        report = Verification(header.version, tree.path, header.files, header.bytes, bad)
+        if bad and repair:
+            options = parse_options(header.options | {"version": header.version})
+            with self._jobs.join(
+                Request(parse_location(header.source), options, credentials)
+            ) as it:
+                report.repaired = (await asyncio.shield(it.task)).tree.path
+                report.fetched_files = it.job.tally.fetched_files
+        return report
+
+    def leases(self) -> list[Lease]:
+        return [lease for tree in self._shelf.trees.values() for lease in self._shelf.leases(tree)]
+
+    async def renew(self, name: str, seconds: float) -> Lease:
+        hold, tree = self._hold(name)
+        with self._shelf.using(tree):
+            return describe(await asyncio.to_thread(self._shelf.holds.renew, hold, seconds), tree)
+
+    def release(self, name: str) -> Lease:
+        hold, tree = self._hold(name)
+        self._shelf.holds.release(hold)
+        return describe(hold, tree)
+
+    def _hold(self, name: str) -> tuple[Hold, Tree]:
+        # The most recently used first: that is where a lease that was just taken lies.
+        for tree in sorted(self._shelf.trees.values(), key=lambda tree: -tree.used):
+            for hold in reversed(self._shelf.holds.on(tree.folder)):
+                if hold.id == name:
+                    return hold, tree
+        raise StagecacheError(
+            "not_cached",
+            f"There is no lease {name[:80]!r}: it has ended, or was released.",
+            "Stage the source again for a new one. `stagecache ls` shows those in force.",
+        )
+
+    def _trees(self, name: str) -> list[Tree]:
+        if name in self._shelf.trees:
+            return [self._shelf.trees[name]]
+        if trees := self._shelf.versions(name):
+            return trees
+        raise StagecacheError(
+            "not_cached", f"There is no dataset {name[:80]!r}.", "`stagecache ls` lists them."
+        )
+
+    def _describe(self, trees: list[Tree]) -> Dataset:
+        versions = [
+            Version(
+                id=tree.name,
+                version=tree.header.version,
+                path=tree.path,
+                files=tree.header.files,
+                bytes=tree.header.bytes,
+                verified=tree.header.verified,
+                warnings=tree.header.warnings,
+                created=moment(tree.header.created),
+                validated=moment(tree.validated),
+                used=moment(tree.used),
+                damaged=tree.damaged,
+                leases=self._shelf.leases(tree),
+            )
+            for tree in trees
+        ]
+        header = trees[0].header
+        return Dataset(header.dataset, header.source, header.endpoint, header.options, versions)
+
+
+def _in_use(source: str, leases: list[Lease]) -> StagecacheError:
+    remedies = {
+        "timed": "`stagecache release` it",
+        "pin": "`stagecache unpin` it",
+        "mirror": "remove its mirror with `stagecache mirror rm`",
+    }
+    steps = dict.fromkeys(remedies.get(lease.kind, "wait for the job to end") for lease in leases)
+    return StagecacheError(
+        "in_use",
+        f"{source} is held: {'; '.join(map(str, leases[:5])) or 'by a job that has just begun'}.",
+        f"First {' and '.join(steps) or 'wait for the job to end'}.",
+        details=[{"path": lease.path, "reason": str(lease)} for lease in leases],
+    )

@@ -1,0 +1,39 @@
+"""A root at work: all that the server's routes call."""
+
+from __future__ import annotations
+
+from stagecache.config import Settings
+from stagecache.engine.datasets import Datasets
+from stagecache.engine.jobs import Jobs
+from stagecache.engine.mirrors import Mirrors
+from stagecache.engine.resources import Resources
+from stagecache.engine.stagings import Stagings
+from stagecache.store.catalog import Catalog
+from stagecache.store.disk import Disk
+from stagecache.store.root import CATALOG
+from stagecache.store.shelf import Shelf
+
+
+class Engine:
+    """Make it inside a running loop, once the root is claimed."""
+
+    def __init__(self, settings: Settings, disk: Disk) -> None:
+        self._catalog = Catalog(str(settings.root / CATALOG), disk)
+        self.resources = Resources(settings, Shelf(settings.root, disk, self._catalog))
+        jobs = Jobs(self.resources)
+        self.mirrors = Mirrors(self.resources)
+        self.stagings = Stagings(self.resources, self._catalog, jobs)
+        self.datasets = Datasets(self.resources, jobs)
+
+    @property
+    def busy(self) -> bool:
+        return self.stagings.busy or bool(self.mirrors.all())
+
+    async def drain(self) -> None:
+        """End all work, resumably."""
+        await self.mirrors.close()
+        await self.stagings.close()
+        await self.resources.close()
+
+    def close(self) -> None:
+        self._catalog.close()

@@ -1,0 +1,120 @@
+"""What the daemon and its workers tell each other. File bytes never cross."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from stagecache.config import Settings
+from stagecache.engine.channel import Signal
+from stagecache.files import Problem
+from stagecache.location import Location
+from stagecache.model import Notice
+from stagecache.options import Options
+from stagecache.store.cost import Cost
+from stagecache.store.inspection import Damage
+from stagecache.store.manifest import Tree
+from stagecache.store.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Order:
+    """One pass over a source: list it, and bring a workspace up to that listing."""
+
+    location: Location
+    options: Options
+    settings: Settings
+    dataset: str
+    endpoint: str
+    workspace: Workspace
+    trees: list[Tree]  # Any of these may lend its files.
+    base: Tree | None  # The version that the result is compared with.
+    repair: bool = False  # The base's manifest stands in for the listing.
+    dry: bool = False
+    metered: bool = False  # Each read needs a permit.
+    contacted: bool = False  # The source has answered before, so it deserves patience.
+    mounts: tuple[str, ...] = ()
+    dropped: frozenset[str] = frozenset()  # Files that share their name with a folder.
+    settled: str | None = None  # If given, only a listing with this digest is fetched.
+
+
+@dataclass
+class Need:
+    """What a pass has found so far."""
+
+    step: Literal["listing", "listed", "linked"] = "listing"
+    files: int = 0
+    bytes: int = 0
+    fetch_files: int = 0
+    fetch_bytes: int = 0
+    present: Cost = field(default_factory=Cost)  # In the workspace already.
+    missing: Cost = field(default_factory=Cost)  # Written by this pass.
+    borrowed: dict[str, Cost] = field(default_factory=dict)  # By the tree that lends it.
+    spreads: bool = False
+    mounts: tuple[str, ...] = ()
+
+
+@dataclass
+class Fetched:
+    """Since the last report."""
+
+    files: int = 0
+    bytes: int = 0
+    written: int = 0  # Bytes of disk.
+
+
+@dataclass
+class Setbacks:
+    """Files that a fetcher had to leave."""
+
+    changed: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+
+@dataclass
+class Unchanged:
+    """The base is clean, and is what the source holds."""
+
+    warnings: list[Notice]
+
+
+class NamesDropped(Signal):
+    """Start again without these files."""
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(self.args)
+
+
+class Unsettled(Signal):
+    """The listing is not the one that was seen before."""
+
+    @property
+    def listing(self) -> str:
+        return str(self.args[0])
+
+
+class Supervisor(Protocol):
+    """The daemon, as a worker sees it."""
+
+    async def reserve(self, need: Need) -> bool:
+        """Whether there is room to write all that is missing. Raises if there never will be."""
+
+    async def report(self, fetched: Fetched) -> None: ...
+
+    async def permit(self, size: int) -> None:
+        """Returns when that many bytes may be read."""
+
+    async def inspected(self, tree: str, damage: Damage) -> None: ...
+
+    async def take(self) -> bytes | None:
+        """The lead's next batch, or None after the last."""
+
+    async def access(self, rejected: bytes | None) -> bytes:
+        """The lead's credentials."""
+
+
+class Listener(Protocol):
+    """The daemon, as a worker that watches a folder sees it."""
+
+    async def stirred(self) -> None: ...

@@ -1,0 +1,63 @@
+"""What all the jobs of a daemon work with."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from dataclasses import dataclass, field
+
+from stagecache.config import Settings
+from stagecache.credentials import Credentials
+from stagecache.engine.channel import PeerLost
+from stagecache.engine.pool import Crew, Pool, usable_cores
+from stagecache.engine.sharing import Bandwidth, Lanes, Turns
+from stagecache.engine.space import Space
+from stagecache.errors import StagecacheError
+from stagecache.location import Location
+from stagecache.options import Options
+from stagecache.store.shelf import Shelf
+
+_INDEX_DELAY = 2.0  # The job that was just served starts first.
+
+
+@dataclass(frozen=True)
+class Request:
+    location: Location
+    options: Options
+    credentials: Credentials = field(repr=False)
+
+
+class Resources:
+    def __init__(self, settings: Settings, shelf: Shelf) -> None:
+        self.settings, self.shelf = settings, shelf
+        self.space = Space(shelf, settings.max_size)
+        self.pool = Pool(settings.workers or usable_cores())
+        self.lanes = Lanes()
+        self.turns = Turns()
+        self.bandwidth = Bandwidth(settings.bandwidth_limit)
+        self.endpoints: dict[tuple[str, str], str] = {}  # By source and credentials.
+        self._indexing: asyncio.Task[None] | None = None
+        self._index_is_behind = False
+
+    def own_credentials(self) -> Credentials:
+        return Credentials.of_this_process(self.settings.remotes)
+
+    def index_soon(self, credentials: Credentials) -> None:
+        """The credentials only pick a worker that is running already."""
+        self._index_is_behind = True
+        if self._indexing is None or self._indexing.done():
+            self._indexing = asyncio.create_task(self._index(Crew(self.pool, credentials)))
+
+    async def _index(self, crew: Crew) -> None:
+        while self._index_is_behind:
+            await asyncio.sleep(_INDEX_DELAY)
+            self._index_is_behind = False
+            with contextlib.suppress(StagecacheError, PeerLost), crew:
+                trees = [*self.shelf.trees.values()]
+                await (await crew.lead()).does.index(self.settings.root, self.shelf.disk, trees)
+
+    async def close(self) -> None:
+        if self._indexing:
+            self._indexing.cancel()
+            await asyncio.wait([self._indexing])
+        self.pool.close()

@@ -1,0 +1,92 @@
+"""What jobs take turns at: lanes, workspaces and the node's bandwidth."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from weakref import WeakValueDictionary
+
+from stagecache.engine.channel import Signal
+from stagecache.engine.messages import Need
+from stagecache.engine.tasks import Gate
+
+_BULK_BYTES, _BULK_FILES = 256 << 20, 10_000
+_TRICKLE_SECONDS = 1.0
+
+
+class Lanes:
+    """A job begins in the quick lane and leaves it once it proves large, so small ones get by."""
+
+    def __init__(self) -> None:
+        self.quick, self.bulk, self.background = Gate(8), Gate(8), Gate(2)
+
+
+class BulkLaneFull(Signal):
+    pass
+
+
+class Ticket:
+    """One job's place in the lanes."""
+
+    def __init__(self, lanes: Lanes, background: bool) -> None:
+        self._lanes = lanes
+        self._lane = lanes.background if background else lanes.quick
+
+    async def __aenter__(self) -> None:
+        await self._lane.enter()
+        self._taken = self._lane
+
+    async def __aexit__(self, *_: object) -> None:
+        self._taken.leave()
+
+    def suit(self, need: Need) -> None:
+        large = need.fetch_bytes > _BULK_BYTES or need.fetch_files > _BULK_FILES
+        if large and self._lane is self._lanes.quick:
+            self._lane = self._lanes.bulk
+            if not self._lane.try_enter():
+                raise BulkLaneFull
+            self._taken.leave()
+            self._taken = self._lane
+
+
+class Turns:
+    """One job at a time in each workspace. A mirror gives way to a job that someone waits for."""
+
+    def __init__(self) -> None:
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._yielding: list[tuple[str, Callable[[], object]]] = []
+
+    @contextlib.asynccontextmanager
+    async def take(self, key: str, give_way: Callable[[], object] | None) -> AsyncIterator[None]:
+        if give_way:
+            self._yielding.append((key, give_way))
+        else:
+            for wanted, ask in self._yielding:
+                if wanted == key:
+                    ask()
+        try:
+            async with self._locks.setdefault(key, asyncio.Lock()):
+                yield
+        finally:
+            if give_way:
+                self._yielding.remove((key, give_way))
+
+
+class Bandwidth:
+    def __init__(self, bytes_a_second: int | None) -> None:
+        self.limit = bytes_a_second
+        self.foreground: set[object] = set()  # The transfers that someone waits for.
+        self._free_at = 0.0
+        self._trickle = asyncio.Lock()
+
+    async def permit(self, size: int, background: bool) -> None:
+        if background and self.foreground:
+            async with self._trickle:
+                if self.foreground:
+                    await asyncio.sleep(_TRICKLE_SECONDS)
+        if self.limit:
+            now = time.monotonic()
+            self._free_at = max(self._free_at, now) + size / self.limit
+            await asyncio.sleep(self._free_at - now)

@@ -1,0 +1,243 @@
+"""Requests: each has an id, a state that outlives the daemon, and at the end a lease of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import time
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+import msgspec
+
+from stagecache.credentials import Credentials
+from stagecache.engine.job import Job, Result
+from stagecache.engine.jobs import Jobs
+from stagecache.engine.resources import Request, Resources
+from stagecache.errors import StagecacheError, explain, to_info
+from stagecache.location import Location, parse_location
+from stagecache.model import ENDED, LeaseTerm, Notice, Progress, Staging, moment
+from stagecache.options import Options
+from stagecache.store.catalog import Catalog
+
+log = logging.getLogger(__name__)
+
+KEPT_SECONDS = 24 * 3600
+MOST_KEPT = 10_000
+_WAITING = Notice(
+    "waiting_for_client",
+    "The daemon has restarted, and keeps no credentials. Ask for this source again to resume.",
+)
+
+
+@dataclass
+class _Stored:
+    staging: Staging
+    options: Options
+    resumes: bool  # It needs neither its client's credentials nor a secret in its URL.
+    changed: float
+
+
+@dataclass(eq=False)
+class _Entry:
+    stored: _Stored
+    job: Job | None = None
+    task: asyncio.Task[None] | None = None
+    saved: asyncio.Future[None] | None = None
+    leasing: bool = False
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Stagings:
+    def __init__(self, resources: Resources, catalog: Catalog, jobs: Jobs) -> None:
+        self._resources, self._catalog, self._jobs = resources, catalog, jobs
+        self._entries: dict[str, _Entry] = {}
+        self._waiting: set[_Entry] = set()  # For a client to ask again.
+        self._ended: dict[str, float] = {}  # The oldest first.
+        self._node = socket.gethostname()
+        for name, value in catalog.take("staging").items():
+            try:
+                self._restore(name, msgspec.convert(value, _Stored))
+            except (msgspec.ValidationError, UnicodeError, StagecacheError):
+                catalog.delete("staging", name)
+        self._forget_old()
+
+    @property
+    def busy(self) -> bool:
+        return len(self._entries) > len(self._ended) + len(self._waiting)
+
+    def submit(
+        self,
+        location: Location,
+        options: Options,
+        credentials: Credentials | None,
+        name: str | None = None,
+    ) -> str:
+        """A client that chooses the name can ask again, after a restart too, for one staging."""
+        self._forget_old()
+        request = Request(location, options, credentials or self._resources.own_credentials())
+        name = name or secrets.token_hex(6)
+        if entry := self._entries.get(name):
+            if entry in self._waiting:
+                self._start(entry, request)
+            return name
+        resumes = not location.secrets and (credentials is None or location.scheme == "file")
+        staging = Staging(name, self._node, location.name)
+        entry = self._entries[name] = _Entry(_Stored(staging, options, resumes, time.time()))
+        self._save(entry)
+        self._start(entry, request)
+        return name
+
+    async def get(self, name: str, wait: float = 0) -> Staging:
+        entry = self._find(name)
+        if wait and not entry.over.is_set():
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(entry.over.wait(), wait)
+        if entry.saved and not entry.over.is_set():
+            await entry.saved  # An id that is handed out must survive a restart.
+        return _view(entry)
+
+    def all(self, most_ended: int = MOST_KEPT) -> list[Staging]:
+        """The newest first."""
+        self._forget_old()
+        latest = set(islice(reversed(self._ended), most_ended))
+        shown = (name for name in self._entries if name in latest or name not in self._ended)
+        return [_view(self._entries[name]) for name in shown][::-1]
+
+    async def cancel(self, name: str) -> Staging:
+        entry = self._find(name)
+        if not entry.over.is_set() and not entry.leasing:
+            if entry.task:
+                entry.task.cancel()
+            hint = "Ask again to go on; what was fetched is kept."
+            self._end(entry, StagecacheError("cancelled", "The staging was cancelled.", hint))
+        return await self.get(name, wait=5)
+
+    async def close(self) -> None:
+        """What is unfinished stays so in the catalog, for the next daemon."""
+        tasks = [entry.task for entry in self._entries.values() if entry.task]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._jobs.ended()
+        for entry in self._entries.values():
+            entry.over.set()
+
+    def _find(self, name: str) -> _Entry:
+        if name not in self._entries:
+            raise StagecacheError(
+                "not_cached",
+                f"There is no staging {name[:80]!r}.",
+                "`stagecache status` lists them; they are kept for 24 hours after their end.",
+            )
+        return self._entries[name]
+
+    def _restore(self, name: str, stored: _Stored) -> None:
+        entry = _Entry(stored)
+        if stored.staging.state in ENDED or stored.changed < time.time() - 7 * KEPT_SECONDS:
+            entry.over.set()
+            self._ended[name] = stored.changed
+        elif stored.resumes:
+            location = parse_location(stored.staging.source)
+            self._start(entry, Request(location, stored.options, self._resources.own_credentials()))
+        else:
+            stored.staging.warnings = [_WAITING]
+            self._waiting.add(entry)
+        self._entries[name] = entry
+
+    def _start(self, entry: _Entry, request: Request) -> None:
+        self._waiting.discard(entry)
+        entry.stored.staging.warnings = []
+        entry.task = asyncio.create_task(self._run(entry, request))
+
+    async def _run(self, entry: _Entry, request: Request) -> None:
+        try:
+            with self._jobs.join(request) as shared:
+                entry.job = shared.job
+                await shared.job.identified.wait()
+                entry.stored.staging.dataset = shared.job.dataset
+                if not shared.task.done():
+                    self._save(entry)
+                    self._bring_along(entry.stored, request)
+                result = await asyncio.shield(shared.task)
+                entry.leasing = True
+                await self._hand_over(entry, result)
+        except Exception as failure:
+            error = explain(failure)
+            log.warning("%s: %s: %s", request.location.name, error.code, error.message)
+            self._end(entry, error)
+
+    def _bring_along(self, asked: _Stored, request: Request) -> None:
+        """Resume the stagings that waited for a client to ask for the same."""
+        for entry in [*self._waiting]:
+            staging, options = entry.stored.staging, entry.stored.options
+            if (
+                staging.source == asked.staging.source
+                and staging.dataset in (None, asked.staging.dataset)
+                and replace(options, hold=0) == replace(asked.options, hold=0)
+            ):
+                self._start(entry, request)
+
+    async def _hand_over(self, entry: _Entry, result: Result) -> None:
+        tree, header, lease = result.tree, result.tree.header, None
+        if seconds := entry.stored.options.hold:
+            holds = self._resources.shelf.holds
+            hold = await asyncio.to_thread(holds.lease, tree.folder, os.getuid(), seconds)
+            lease = LeaseTerm(hold.id or "", moment(hold.expires))
+        entry.stored.staging = replace(
+            _view(entry),
+            state="ready",
+            path=tree.path,
+            version=header.version,
+            files=header.files,
+            bytes=header.bytes,
+            progress=Progress(header.files, header.bytes, True),
+            verified=header.verified,
+            stale=result.stale,
+            warnings=result.warnings,
+            lease=lease,
+        )
+        self._end(entry, None)
+
+    def _end(self, entry: _Entry, error: StagecacheError | None) -> None:
+        stored = entry.stored
+        if error:
+            stored.staging = replace(_view(entry), warnings=[], error=to_info(error))
+            stored.staging.state = "cancelled" if error.code == "cancelled" else "failed"
+        entry.job = entry.task = None
+        self._waiting.discard(entry)
+        stored.changed = self._ended[stored.staging.id or ""] = time.time()
+        self._save(entry)
+        entry.over.set()
+
+    def _save(self, entry: _Entry) -> None:
+        name = entry.stored.staging.id or ""
+        entry.saved = self._catalog.put("staging", name, msgspec.to_builtins(entry.stored))
+
+    def _forget_old(self) -> None:
+        while self._ended:
+            name, ended = next(iter(self._ended.items()))
+            if ended > time.time() - KEPT_SECONDS and len(self._ended) <= MOST_KEPT:
+                break
+            del self._ended[name], self._entries[name]
+            self._catalog.delete("staging", name)
+
+
+def _view(entry: _Entry) -> Staging:
+    staging = entry.stored.staging
+    if entry.job is None:
+        return staging
+    tally = entry.job.tally
+    return replace(
+        staging,
+        state=tally.state,
+        files=tally.files,
+        bytes=tally.bytes,
+        fetched_files=tally.fetched_files,
+        fetched_bytes=tally.fetched_bytes,
+        progress=tally.progress or Progress(),
+    )

@@ -1,0 +1,53 @@
+"""The files that wait to be fetched, in batches that any worker can take."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from stagecache.files import REMOTE_FILES, RemoteFile
+
+_MOST_FILES = 128
+_MOST_BYTES = 16 << 20
+
+
+def unpack(batch: bytes) -> Iterator[RemoteFile]:
+    return map(REMOTE_FILES.decode, batch.splitlines())
+
+
+class Batches:
+    """What is added is held back until `release`, which follows the grant of its space."""
+
+    def __init__(self) -> None:
+        self._held: list[bytes] = []
+        self._released: deque[bytes] = deque()
+        self._closed = False
+        self._news = asyncio.Event()
+
+    def add(self, files: Iterable[RemoteFile]) -> None:
+        lines: list[bytes] = []
+        size = 0
+        for file in files:
+            lines.append(REMOTE_FILES.encode(file))
+            size += file.size or 0
+            if len(lines) >= _MOST_FILES or size >= _MOST_BYTES:
+                self._held.append(b"".join(lines))
+                lines, size = [], 0
+        if lines:
+            self._held.append(b"".join(lines))
+
+    def release(self) -> None:
+        self._released += self._held
+        self._held.clear()
+        self._news.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._news.set()
+
+    async def take(self) -> bytes | None:
+        while not self._released and not self._closed:
+            self._news.clear()
+            await self._news.wait()
+        return self._released.popleft() if self._released else None

@@ -1,0 +1,252 @@
+"""Which entries of a listing belong in the tree: junk, filters, and unusable names."""
+
+from __future__ import annotations
+
+import enum
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from pathspec import GitIgnoreSpec
+
+from stagecache.errors import StagecacheError, name_some
+from stagecache.files import Problem, RemoteFile
+from stagecache.model import Notice
+from stagecache.options import Options
+from stagecache.sources.protocol import Page, changed
+from stagecache.units import count
+
+# Part of the contract: changing this list would change datasets' versions.
+_JUNK = frozenset({".ipynb_checkpoints", "__MACOSX", ".DS_Store"})
+_JUNK_PREFIX = "._"
+LONGEST_NAME, LONGEST_PATH, DEEPEST = 255, 3000, 256
+_MOST_DETAILS = 10_000
+_CLASH = "a file with the name of a folder"
+
+
+class _Verdict(enum.Enum):
+    OPEN = enum.auto()  # For a folder: its files decide for themselves.
+    INCLUDED = enum.auto()
+    EXCLUDED = enum.auto()
+    JUNK = enum.auto()
+
+
+class Selection:
+    def __init__(self, options: Options, dropped: frozenset[str]) -> None:
+        self._options, self._dropped = options, dropped
+        self._include = GitIgnoreSpec.from_lines(options.include) if options.include else None
+        self._exclude = GitIgnoreSpec.from_lines(options.exclude) if options.exclude else None
+        self._verdicts = {"": _Verdict.OPEN if self._include else _Verdict.INCLUDED}
+        self.files: set[str] = set()
+        self.folders = {""}  # Those that hold a selected file.
+        self.new_folders: list[str] = []  # Parents first. The caller empties it.
+        self.single_file: str | None = None
+        self.problems: list[Problem] = []
+        self.clashes: set[str] = set()
+        self._junk: set[str] = set()
+        self._maybe_empty: set[str] = set()
+        self._filtered: set[str] = set()  # Folders above what a filter left out.
+
+    @property
+    def doomed(self) -> bool:
+        """Whether this listing will not be published, so that fetching is a waste."""
+        fails = self._options.on_bad == "fail" and any(p.code for p in self.problems)
+        return fails or bool(self.clashes)
+
+    def wants_folder(self, folder: str) -> bool:
+        verdict = self._verdict(folder)
+        if verdict is _Verdict.EXCLUDED:
+            self._filtered.update(_ancestors(folder))
+        return verdict in (_Verdict.OPEN, _Verdict.INCLUDED)
+
+    def admit(self, page: Page) -> list[RemoteFile]:
+        for folder in page.folders:
+            if self.wants_folder(folder):
+                if fault := _fault_in(folder):
+                    self.problems.append(Problem(f"{folder}/", fault, "name_conflict"))
+                else:
+                    self._maybe_empty.add(folder)
+        self.leave_out(p for p in page.problems if self._wants(p.path))
+        admitted = [f for f in page.files if self._wants(f.path, page.single_file) and self._add(f)]
+        if page.single_file and admitted:
+            self.single_file = admitted[0].path
+        return admitted
+
+    def leave_out(self, problems: Iterable[Problem]) -> None:
+        for problem in problems:
+            self.problems.append(problem)
+            self.files.discard(problem.path)
+            self._maybe_empty.add(_parent(problem.path))
+
+    def _wants(self, path: str, named_by_user: bool = False) -> bool:
+        folder, _, name = path.rpartition("/")
+        verdict = self._verdict(folder)
+        if verdict is _Verdict.JUNK or (not named_by_user and self._is_junk(path, folder, name)):
+            return False
+        if (
+            verdict is _Verdict.EXCLUDED
+            or (self._exclude and self._exclude.match_file(path))
+            or (self._include and not self._include.match_file(path))
+        ):
+            if folder not in self._filtered:
+                self._filtered.update(_ancestors(path))
+            return False
+        return True
+
+    def _is_junk(self, path: str, folder: str, name: str) -> bool:
+        if self._options.keep_junk or not (name in _JUNK or name.startswith(_JUNK_PREFIX)):
+            return False
+        self._junk.add(path)
+        self._maybe_empty.add(folder)
+        return True
+
+    def _verdict(self, folder: str) -> _Verdict:
+        if folder not in self._verdicts:
+            verdict = self._verdicts[""]
+            for path in reversed([folder, *_ancestors(folder)]):
+                verdict = self._verdicts.get(path) or self._judge(path, verdict)
+                self._verdicts[path] = verdict
+        return self._verdicts[folder]
+
+    def _judge(self, folder: str, above: _Verdict) -> _Verdict:
+        parent, _, name = folder.rpartition("/")
+        if above in (_Verdict.JUNK, _Verdict.EXCLUDED):
+            return above
+        if self._is_junk(f"{folder}/", parent, name):
+            return _Verdict.JUNK
+        if self._exclude and self._exclude.match_file(f"{folder}/"):
+            # "x/**" matches "x/" too, yet leaves room for "!x/keep".
+            taken_back = any(p.startswith("!") for p in self._options.exclude)
+            if not taken_back or not any(p.endswith("/**") for p in self._options.exclude):
+                return _Verdict.EXCLUDED
+        if self._include:
+            return _Verdict.INCLUDED if self._include.match_file(f"{folder}/") else _Verdict.OPEN
+        return above
+
+    def _add(self, file: RemoteFile) -> bool:
+        path = file.path
+        folder, _, name = path.rpartition("/")
+        plain = len(name) < 64 and len(path) < 512 and name not in ("", ".", "..")
+        plain = plain and folder in self.folders and "\0" not in name and path[0] != "/"
+        if not plain and (fault := _fault_in(path)):
+            self.leave_out([Problem(path, fault, "name_conflict")])
+            return False
+        if path in self._dropped:
+            self.problems.append(Problem(path, _CLASH, "name_conflict"))
+            return False
+        if path in self.files:
+            raise changed(path)
+        if path in self.folders:
+            self.clashes.add(path)
+        self._add_folders(path)
+        self.files.add(path)
+        return True
+
+    def _add_folders(self, below: str) -> None:
+        new = []
+        for folder in _ancestors(below):
+            if folder in self.folders:
+                break
+            if folder in self.files:
+                self.clashes.add(folder)
+            self.folders.add(folder)
+            new.append(folder)
+        self.new_folders += reversed(new)
+
+    def empty_folders(self) -> list[str]:
+        """Call it once the listing is complete. It brings `folders` up to date."""
+        if self.problems:
+            self.folders = {""} | {f for path in self.files for f in _ancestors(path)}
+        kept = [f for f in self._maybe_empty - self._filtered - {""} if self._keeps_empty(f)]
+        for folder in sorted(kept):
+            self._add_folders(f"{folder}/")
+        occupied = {_parent(path) for path in (*self.files, *self.folders)} if kept else set()
+        return sorted(folder for folder in kept if folder not in occupied)
+
+    def _keeps_empty(self, folder: str) -> bool:
+        if _fault_in(folder):
+            return False
+        verdict = self._verdict(folder)
+        if verdict is _Verdict.OPEN and self._include:
+            # With '*.jpg', an empty class folder is one that could have held a selected file.
+            names = (pattern.rpartition("/")[2] for pattern in self._options.include)
+            return any(self._include.match_file(f"{folder}/{name}") for name in names if name)
+        return verdict is _Verdict.INCLUDED
+
+    def expect_usable(self, source: str) -> None:
+        problems = [problem for problem in self.problems if problem.code]
+        for name in sorted(self.clashes):
+            inside = (path for path in self.files if path.startswith(f"{name}/"))
+            other = min(inside, default=f"{name}/")
+            problems.append(Problem(name, _CLASH, "name_conflict"))
+            problems.append(Problem(other, f"needs {name!r} to be a folder", "name_conflict"))
+        if problems and (self._options.on_bad == "fail" or not self.files):
+            raise refusal(problems)
+        if self.files:
+            return
+        if self._filtered:
+            message = f"The filter leaves no file of {source}."
+            hint = "Patterns are gitignore-style, and relative to the source: '*.jpg', 'train/'."
+        elif self._junk:
+            message = f"{source} holds nothing but junk: {name_some(sorted(self._junk))}."
+            hint = "Check the path, or pass --keep-junk."
+        else:
+            message = f"{source} holds no files."
+            hint = "Check the path, that the upload has finished, and that its share is mounted."
+        raise StagecacheError("source_empty", message, hint)
+
+    def warnings(self, empty_folders: Sequence[str]) -> list[Notice]:
+        notices = []
+        if self._junk:
+            junk = f"{count(len(self._junk), 'junk item')}: {name_some(sorted(self._junk), 3)}"
+            notices.append(Notice("junk_left_out", f"Left out {junk}. --keep-junk keeps them."))
+        if empty_folders:
+            empty = f"{count(len(empty_folders), 'empty folder')}: {name_some(empty_folders)}"
+            notices.append(Notice("empty_folders", f"Kept {empty}."))
+        if self.problems:
+            skipped = f"{count(len(self.problems), 'item')}: {_describe(self.problems)}"
+            notices.append(Notice("skipped", f"Skipped {skipped}."))
+        return notices
+
+
+def refusal(problems: Sequence[Problem], at_least: bool = False) -> StagecacheError:
+    problems = sorted((p for p in problems if p.code), key=lambda p: (p.code, p.path))
+    first = problems[0]
+    number = f"{'At least ' * at_least}{count(len(problems), 'item')}"
+    hint = first.hint or f"{'Rename' if first.code == 'name_conflict' else 'Fix'} them."
+    return StagecacheError(
+        first.code or "bad_content",
+        f"{number} cannot be staged: {_describe(problems)}.",
+        f"{hint} Or leave them out, with --on-bad skip or --exclude.",
+        details=[{"path": p.path, "reason": p.reason} for p in problems[:_MOST_DETAILS]],
+    )
+
+
+def _describe(problems: Sequence[Problem]) -> str:
+    first = sorted(problems, key=lambda problem: problem.path)[:5]
+    shown = ", ".join(f"{problem.path!r} ({problem.reason})" for problem in first)
+    return shown if len(problems) <= 5 else f"{shown} and {len(problems) - 5:,} more"
+
+
+def _fault_in(path: str) -> str | None:
+    encoded = os.fsencode(path)
+    names = encoded.split(b"/")
+    if b".." in names or b"." in names:
+        return "'.' or '..' in its path"
+    if b"" in names or b"\0" in encoded:
+        return "an empty name or a NUL in its path"
+    if max(map(len, names)) > LONGEST_NAME:
+        return f"a name of more than {LONGEST_NAME} bytes"
+    if len(encoded) > LONGEST_PATH or len(names) > DEEPEST:
+        return f"a path of more than {LONGEST_PATH} bytes or {DEEPEST} levels"
+    return None
+
+
+def _parent(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def _ancestors(path: str) -> Iterator[str]:
+    """The nearest first, and the top, "", last."""
+    while path:
+        path = _parent(path)
+        yield path

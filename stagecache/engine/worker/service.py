@@ -1,0 +1,98 @@
+"""What the daemon can ask of a worker."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import pickle
+from pathlib import Path
+from typing import cast
+
+from stagecache.credentials import Credentials
+from stagecache.engine.messages import Listener, Need, Order, Setbacks, Supervisor, Unchanged
+from stagecache.engine.worker.build import Build
+from stagecache.engine.worker.fetch import Fetcher
+from stagecache.engine.worker.retry import Reader
+from stagecache.location import Location
+from stagecache.sources import connector_for
+from stagecache.sources.protocol import Access
+from stagecache.store import inspection, sealing
+from stagecache.store.disk import Disk
+from stagecache.store.index import Index
+from stagecache.store.manifest import Header, Tree
+from stagecache.store.root import INDEX
+from stagecache.store.workspace import Workspace
+
+
+class Service:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+
+    async def act_for(self, credentials: Credentials) -> None:
+        vars(self).pop("_build", None)
+        os.environ.clear()
+        os.environ.update(credentials.variables)
+        self._remotes = credentials.remotes
+
+    async def endpoint(self, location: Location) -> str:
+        return connector_for(location, self._remotes).endpoint()
+
+    async def plan(self, order: Order) -> Need:
+        return await self._begin(order).plan()
+
+    async def lead(self, order: Order) -> Unchanged | Setbacks:
+        return await self._begin(order).run()
+
+    def _begin(self, order: Order) -> Build:
+        connector = connector_for(order.location, self._remotes)
+        self._build = Build(order, connector, self._supervisor)
+        return self._build
+
+    async def take(self) -> bytes | None:
+        return await self._build.batches.take()
+
+    async def access(self, rejected: bytes | None) -> bytes:
+        refused = pickle.loads(rejected) if rejected else None
+        return pickle.dumps(await self._build.sign_in(refused))
+
+    async def help(self, order: Order) -> Setbacks:
+        async def sign_in(rejected: Access | None) -> Access:
+            refused = pickle.dumps(rejected) if rejected else None
+            access: Access = pickle.loads(await self._supervisor.access(refused))
+            return access
+
+        with contextlib.closing(Reader(sign_in, order)) as reader:
+            return await Fetcher(order, reader, self._supervisor).run(self._supervisor.take)
+
+    async def seal(self, setbacks: Setbacks) -> Header | None:
+        """None if the workspace was tampered with, which another pass mends."""
+        try:
+            return vars(self).pop("_build").seal(setbacks)  # type: ignore[no-any-return]
+        except sealing.Tampered:
+            return None
+
+    async def sync(self, workspace: Workspace, header: Header) -> int:
+        """Returns the time up to which every change to the files was the cache's own."""
+        with inspection.own_changes() as until:
+            workspace.disk.sync_tree(workspace.tree, header.cost.inodes)
+        return until
+
+    async def adopt(self, twin: Tree, workspace: Workspace, header: Header) -> Header:
+        return sealing.adopt(twin, Tree(workspace.tree, header, 0, 0, 0), workspace.disk)
+
+    async def inspect(self, tree: Tree) -> inspection.Damage:
+        return inspection.inspect(tree)
+
+    async def reread(self, tree: Tree, disk: Disk) -> inspection.Damage:
+        return await asyncio.to_thread(inspection.reread, tree, disk)
+
+    async def watch(self, path: str) -> None:
+        """Tell the daemon of every change below a local path, for as long as it listens."""
+        from stagecache.engine.worker.watching import watch
+
+        await watch(path, cast("Listener", self._supervisor).stirred)
+
+    async def index(self, root: Path, disk: Disk, trees: list[Tree]) -> None:
+        with contextlib.closing(Index(str(root / INDEX), disk, trees)) as index:
+            index.catch_up(prune=True)

@@ -1,0 +1,38 @@
+"""One sign-in for all the workers of a job."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+
+from stagecache.engine.worker.retry import RENEW_SECONDS
+from stagecache.sources.protocol import Access, Connector, Context
+from stagecache.sources.threads import Threads
+
+# Hundreds of requests are refused at once, and one new sign-in answers them all.
+_SAME_REFUSAL_SECONDS = 2.0
+
+
+class SharedSignIn:
+    def __init__(self, connector: Connector, context: Context) -> None:
+        self._connector, self._context = connector, context
+        self._access: Access | None = None
+        self._good_until = self._refused_until = 0.0
+        self._turn = asyncio.Lock()
+
+    async def __call__(self, rejected: Access | None) -> Access:
+        async with self._turn:
+            now = time.monotonic()
+            refused = rejected is not None and rejected == self._access
+            if self._access and now < (self._refused_until if refused else self._good_until):
+                return self._access
+            threads = Threads()
+            try:
+                access = await threads.run(lambda: self._connector.sign_in(self._context, refused))
+            finally:
+                threads.close()
+            self._good_until = time.monotonic() + RENEW_SECONDS / 2
+            if refused and access == self._access:
+                self._refused_until = time.monotonic() + _SAME_REFUSAL_SECONDS
+            self._access = access
+            return access

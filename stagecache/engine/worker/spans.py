@@ -1,0 +1,69 @@
+"""Reading one span of a file, whatever part of it each reply turns out to hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from stagecache.engine.messages import Fetched
+from stagecache.engine.worker.retry import Call, Reader
+from stagecache.files import RemoteFile
+from stagecache.sources.protocol import Proof, changed, unreachable
+
+# Skipping more than this to reach a span costs more than reading the file in one go.
+_MOST_UNWANTED = 1 << 20
+
+
+class RangesIgnored(Exception):
+    pass
+
+
+class Span(Call):
+    """Hands each byte to `take` once, in order. Without a span, the whole file is asked for."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        file: RemoteFile,
+        span: range | None,
+        take: Callable[[int, bytes], None],
+        fetched: Fetched,
+    ) -> None:
+        super().__init__(f"a read of {file.path!r}")
+        self._reader, self._file, self._take, self._fetched = reader, file, take, fetched
+        self._whole = span is None
+        self._stop = span.stop if span else file.size
+        self.position = self._furthest = span.start if span else 0
+
+    async def read(self) -> Proof | None:
+        return await self._reader.retrying(self, self._attempt)
+
+    async def _attempt(self) -> Proof | None:
+        file, rest = self._file, None
+        if self._whole and not (file.tag and self._stop):
+            self.position = 0  # Nothing would show that a second reply is of the same version.
+        elif self.position == self._stop:
+            return None
+        elif self.position or not self._whole:
+            rest = range(self.position, self._stop or 0)
+        proof = await self._reader.source.read(file, rest, self)
+        if self._stop is not None and self.position < self._stop:
+            raise unreachable(f"The source keeps sending less of {file.path!r} than it has.")
+        return proof
+
+    def write(self, offset: int, data: bytes) -> None:
+        self.silence = 0.0
+        position, stop, end = self.position, self._stop, offset + len(data)
+        if self._file.size is not None and end > self._file.size:
+            raise changed(self._file.path)
+        if offset > position:
+            raise unreachable(f"The source keeps sending the wrong part of {self._file.path!r}.")
+        if stop is not None and not self._whole:
+            if max(position - offset, end - stop) > _MOST_UNWANTED:
+                raise RangesIgnored
+            end = min(end, stop)
+        if end > position:
+            self._take(position, data[position - offset : end - offset])
+            self._fetched.bytes += end - position
+            self.position = end
+            if end > self._furthest:
+                self._furthest, self.advanced = end, True

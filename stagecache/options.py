@@ -1,0 +1,129 @@
+"""Staging options: one spelling, and one validation, for the CLI, Python and JSON."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from stagecache.errors import StagecacheError, invalid
+from stagecache.units import parse_duration
+
+DEFAULT_HOLD = 24 * 3600.0
+MOST_PATTERNS = 1000
+LONGEST_PATTERN = 1024
+
+
+@dataclass(frozen=True)
+class Options:
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    keep_junk: bool = False
+    on_bad: Literal["fail", "skip", "keep"] = "fail"
+    offline: bool = False
+    max_age: float | None = None
+    version: str | None = None
+    hold: float = DEFAULT_HOLD
+
+    def filters(self) -> dict[str, Any]:
+        """The options that choose files. Defaults are left out, so new options keep old ids."""
+        chosen = {
+            "include": list(self.include),
+            "exclude": list(self.exclude),
+            "keep_junk": self.keep_junk,
+        }
+        return {name: value for name, value in chosen.items() if value}
+
+    def shape(self) -> dict[str, Any]:
+        """The options that decide what the tree holds."""
+        return self.filters() | ({} if self.on_bad == "fail" else {"on_bad": self.on_bad})
+
+
+def parse_options(given: Mapping[str, object]) -> Options:
+    values: dict[str, Any] = {}
+    for spelling, value in given.items():
+        name = spelling.replace("-", "_")
+        if name not in _PARSERS:
+            raise invalid(f"There is no option {spelling[:80]!r}.", suggest(name, _PARSERS))
+        if value is None:
+            continue
+        try:
+            values[name] = _PARSERS[name](value)
+        except ValueError as expected:
+            raise invalid(
+                f"The option {spelling!r} cannot be {value!r:.80}.", f"Give {expected}."
+            ) from None
+    options = Options(**values)
+    if options.offline and options.max_age == 0:
+        raise invalid("offline never asks the source, and max-age 0 always must.", "Drop one.")
+    return options
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name[:80], list(known), n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
+
+
+def _patterns(value: object) -> tuple[str, ...]:
+    given = [value] if isinstance(value, str) else value
+    if not isinstance(given, (list, tuple)) or not all(isinstance(p, str) for p in given):
+        raise ValueError("a gitignore-style pattern such as '*.jpg', or a list of them")
+    if len(given) > MOST_PATTERNS or any(len(p) > LONGEST_PATTERN for p in given):
+        raise StagecacheError(
+            "limit_exceeded",
+            f"A filter takes up to {MOST_PATTERNS} patterns of {LONGEST_PATTERN} characters.",
+            "Use wildcards or folders in place of single names.",
+        )
+    patterns = [_pattern(pattern) for pattern in given]
+    # Order only matters once a pattern takes another back.
+    ordered = any(pattern.startswith("!") for pattern in patterns)
+    return tuple(patterns if ordered else sorted(set(patterns)))
+
+
+def _pattern(pattern: str) -> str:
+    from pathspec import GitIgnoreSpec
+
+    # In a .gitignore "#" starts a comment and "./" matches nothing; nobody means that here.
+    pattern = re.sub(r"^(!?)\./", r"\1/", re.sub("^#", r"\\#", pattern))
+    try:
+        usable = any(p.include is not None for p in GitIgnoreSpec.from_lines([pattern]).patterns)
+    except (ValueError, re.error):
+        usable = False
+    if not usable:
+        raise ValueError("gitignore-style patterns such as '*.jpg' or 'train/'")
+    return pattern
+
+
+def _switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("true or false")
+    return value
+
+
+def _one_of(*choices: str) -> Callable[[object], object]:
+    def parse(value: object) -> object:
+        if value not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return value
+
+    return parse
+
+
+def _version(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch("v1-[0-9a-f]{64}", value.strip().lower()):
+        raise ValueError("a whole version, 'v1-' and 64 hex digits, as `stagecache ls --json` has")
+    return value.strip().lower()
+
+
+_PARSERS: dict[str, Callable[[object], object]] = {
+    "include": _patterns,
+    "exclude": _patterns,
+    "keep_junk": _switch,
+    "on_bad": _one_of("fail", "skip", "keep"),
+    "offline": _switch,
+    "max_age": parse_duration,
+    "version": _version,
+    "hold": parse_duration,
+}

@@ -1,0 +1,1 @@
+"""The daemon: its process, its sockets and its routes."""

@@ -1,0 +1,57 @@
+"""The FastAPI application: its routers, and one shape for every error."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fastapi import APIRouter, FastAPI, Request, Response, Security
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+
+from stagecache._release import RELEASE
+from stagecache.engine.engine import Engine
+from stagecache.errors import StagecacheError, explain, invalid
+from stagecache.layout import PROTOCOL
+from stagecache.model import DaemonInfo, Health, Refusal
+from stagecache.server import private, routes
+from stagecache.server.replies import refusal, reply
+
+
+def make_app(engine: Engine, info: DaemonInfo, stop: Callable[[], None]) -> FastAPI:
+    # No pages of docs: they load their scripts from the internet.
+    app = FastAPI(title="stagecache", version=RELEASE, docs_url=None, redoc_url=None)
+
+    @app.get("/healthz", response_model=Health)
+    async def health() -> Response:
+        """Needs no token."""
+        return reply(Health("ok", RELEASE, PROTOCOL))
+
+    public = APIRouter(
+        prefix="/v1",
+        dependencies=[
+            Security(HTTPBearer(auto_error=False))
+        ],  # Described here; the door checks it.
+        responses={"4XX": {"model": Refusal}, "5XX": {"model": Refusal}},
+    )
+    routes.add_stagings(public, engine, info)
+    routes.add_datasets(public, engine)
+    routes.add_leases(public, engine)
+    routes.add_mirrors(public, engine)
+    app.include_router(public)
+    app.include_router(private.router(engine, stop), prefix="/private", include_in_schema=False)
+    for kind in (StagecacheError, RequestValidationError, HTTPException, OSError, Exception):
+        app.add_exception_handler(kind, _refuse)
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    hint = "GET /openapi.json describes every route."
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        return refusal(invalid(f"{first['loc'][-1]}: {first['msg']}.", hint))
+    if isinstance(error, HTTPException):
+        response = refusal(invalid(f"{error.detail}.", hint), error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+    return refusal(explain(error))

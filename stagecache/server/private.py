@@ -1,0 +1,71 @@
+"""Routes for this package's own client, on the socket alone. They carry credentials."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from stagecache.credentials import Credentials
+from stagecache.engine import resources
+from stagecache.engine.engine import Engine
+from stagecache.errors import invalid
+from stagecache.model import Notice
+from stagecache.server.replies import body_of, reply, staging_reply
+from stagecache.server.routes import Wait, parse_request
+
+
+@dataclass
+class _Asked:
+    credentials: Credentials
+    request: dict[str, Any] = field(default_factory=dict)
+    id: str | None = None
+    limits: dict[str, str] = field(default_factory=dict)  # As the client's own settings have them.
+
+
+async def _read(request: Request) -> _Asked:
+    try:
+        return msgspec.convert(await body_of(request), _Asked)
+    except msgspec.ValidationError:
+        raise invalid(
+            "The daemon does not understand this client.", "Run `stagecache stop`, then try again."
+        ) from None
+
+
+def router(engine: Engine, stop: Callable[[], None]) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.post("/stagings")
+    async def stage(request: Request, wait: Wait = 0) -> Response:
+        asked = await _read(request)
+        name = engine.stagings.submit(*parse_request(asked.request), asked.credentials, asked.id)
+        staging = await engine.stagings.get(name, wait)
+        in_force = engine.resources.settings.limits()
+        ignored = [
+            Notice(
+                "setting_ignored",
+                f"The running daemon has another {setting}. `stagecache stop` makes yours count.",
+            )
+            for setting, value in asked.limits.items()
+            if in_force.get(setting) != value
+        ]
+        return staging_reply(replace(staging, warnings=staging.warnings + ignored))
+
+    @routes.post("/plans")
+    async def plan(request: Request) -> Response:
+        asked = await _read(request)
+        parsed = resources.Request(*parse_request(asked.request), asked.credentials)
+        return reply(await engine.datasets.plan(parsed))
+
+    @routes.post("/datasets/{id}/verify")
+    async def verify(id: str, request: Request, repair: bool = False) -> Response:
+        return reply(await engine.datasets.verify(id, repair, (await _read(request)).credentials))
+
+    @routes.post("/stop")
+    async def stop_daemon() -> Response:
+        """Clients of every release rely on this one."""
+        stop()
+        return reply({})
+
+    return routes

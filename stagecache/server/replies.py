@@ -1,0 +1,75 @@
+"""JSON in and out. The standard library's, since only it carries names that are not UTF-8."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from stagecache._release import RELEASE
+from stagecache.errors import StagecacheError, invalid, to_info
+from stagecache.layout import PROTOCOL, PROTOCOL_HEADER, RELEASE_HEADER
+from stagecache.model import Refusal, Staging
+
+LARGEST_BODY = 4 << 20
+_HEADERS = {PROTOCOL_HEADER: str(PROTOCOL), RELEASE_HEADER: RELEASE, "cache-control": "no-store"}
+# 401 is the daemon's own token alone, whatever a source says.
+_STATUSES = {
+    "invalid_request": 400,
+    "limit_exceeded": 400,
+    "unauthorized": 401,
+    "not_allowed": 403,
+    "access_denied": 403,
+    "credentials_missing": 403,
+    "source_not_found": 404,
+    "not_cached": 404,
+    "in_use": 409,
+    "cancelled": 409,
+    "source_changed": 409,
+    "version_mismatch": 409,
+    "internal": 500,
+    "source_unreachable": 502,
+    "source_throttled": 503,
+    "daemon_unavailable": 503,
+    "no_space": 507,
+}
+
+
+def reply(value: object, status: int = 200) -> Response:
+    body = json.dumps(msgspec.to_builtins(value)) + "\n"
+    return Response(body, status, _HEADERS, "application/json")
+
+
+def refusal(error: StagecacheError, status: int | None = None) -> Response:
+    response = reply(Refusal(to_info(error)), status or _STATUSES.get(error.code, 422))
+    if error.code == "unauthorized":
+        response.headers["www-authenticate"] = "Bearer"
+    return response
+
+
+def staging_reply(staging: Staging) -> Response:
+    if staging.error:
+        return reply(staging, _STATUSES.get(staging.error.code, 422))
+    return reply(staging, 200 if staging.state == "ready" else 202)
+
+
+async def body_of(request: Request) -> dict[str, Any]:
+    """Whatever its Content-Type: `curl -d` calls it a form."""
+    received = bytearray()
+    async for chunk in request.stream():
+        received += chunk
+        if len(received) > LARGEST_BODY:
+            message = f"The body is larger than {LARGEST_BODY >> 20} MiB."
+            raise StagecacheError("limit_exceeded", message, "Use fewer patterns.")
+    try:
+        body = json.loads(received or "{}")
+    except (ValueError, RecursionError):
+        body = None
+    if not isinstance(body, dict):
+        raise invalid(
+            "The body is not a JSON object.", 'Send one such as {"source": "s3://bucket/train"}.'
+        )
+    return body

@@ -1,0 +1,152 @@
+"""The public routes. Each parses, calls the engine and replies."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+
+from stagecache.engine import resources
+from stagecache.engine.engine import Engine
+from stagecache.errors import invalid
+from stagecache.location import Location, parse_location
+from stagecache.model import (
+    DaemonInfo,
+    Dataset,
+    FilePage,
+    Lease,
+    Mirror,
+    Plan,
+    Refusal,
+    Staging,
+    Status,
+    Verification,
+)
+from stagecache.options import Options, parse_options
+from stagecache.server import schemas
+from stagecache.server.replies import body_of, reply, staging_reply
+
+Wait = Annotated[float, Query(ge=0, le=86400, description="Seconds to wait for the end")]
+_FAILED: dict[str, Any] = {"model": Staging | Refusal, "description": "Failed, or refused"}
+
+
+def parse_request(body: dict[str, Any]) -> tuple[Location, Options]:
+    options = parse_options({name: value for name, value in body.items() if name != "source"})
+    return parse_location(body.get("source")), options
+
+
+def add_stagings(router: APIRouter, engine: Engine, info: DaemonInfo) -> None:
+    stagings = engine.stagings
+
+    @router.get("/status", response_model=Status)
+    async def get_status() -> Response:
+        """The daemon, its space, and its unfinished and 20 latest stagings."""
+        usage = await engine.resources.space.usage()
+        return reply(Status(**vars(info), usage=usage, stagings=stagings.all(most_ended=20)))
+
+    @router.post(
+        "/stagings",
+        response_model=Staging,
+        responses={
+            202: {"model": Staging, "description": "Pending"},
+            "4XX": _FAILED,
+            "5XX": _FAILED,
+        },
+        openapi_extra=schemas.STAGING_BODY,
+    )
+    async def create_staging(request: Request, wait: Wait = 0) -> Response:
+        """Ask for a dataset, with the daemon's own credentials."""
+        name = stagings.submit(*parse_request(await body_of(request)), credentials=None)
+        return staging_reply(await stagings.get(name, wait))
+
+    @router.get("/stagings", response_model=schemas.StagingList)
+    async def list_stagings() -> Response:
+        """The newest first."""
+        return reply(schemas.StagingList(stagings.all()))
+
+    @router.get("/stagings/{id}", response_model=Staging)
+    async def get_staging(id: str, wait: Wait = 0) -> Response:
+        """200 in any state, until 24 hours after its end."""
+        return reply(await stagings.get(id, wait))
+
+    @router.delete("/stagings/{id}", response_model=Staging)
+    async def cancel_staging(id: str) -> Response:
+        """Cancel this request, and its transfer if no other wants it."""
+        return reply(await stagings.cancel(id))
+
+    @router.post("/plans", response_model=Plan, openapi_extra=schemas.STAGING_BODY)
+    async def create_plan(request: Request) -> Response:
+        """A dry run: what would be fetched, whether it fits, and what would be evicted."""
+        asked = parse_request(await body_of(request))
+        credentials = engine.resources.own_credentials()
+        return reply(await engine.datasets.plan(resources.Request(*asked, credentials)))
+
+
+def add_datasets(router: APIRouter, engine: Engine) -> None:
+    datasets = engine.datasets
+
+    @router.get("/datasets", response_model=schemas.DatasetList)
+    async def list_datasets() -> Response:
+        return reply(schemas.DatasetList(datasets.all()))
+
+    @router.get("/datasets/{id}", response_model=Dataset)
+    async def get_dataset(id: str) -> Response:
+        return reply(datasets.get(id))
+
+    @router.get("/datasets/{id}/files", response_model=FilePage)
+    async def list_files(
+        id: str, cursor: str | None = None, limit: Annotated[int, Query(ge=1, le=10_000)] = 1000
+    ) -> Response:
+        """The manifest, sorted by path."""
+        return reply(datasets.files(id, cursor, limit))
+
+    @router.delete("/datasets/{id}", response_model=Dataset)
+    async def evict_dataset(id: str) -> Response:
+        """Delete every version, or none if one is held. Returns what was deleted."""
+        return reply(await datasets.evict(id))
+
+    @router.put("/datasets/{id}/pin", response_model=Dataset)
+    async def pin_dataset(id: str) -> Response:
+        """Hold the current version until it is unpinned."""
+        return reply(await datasets.pin(id))
+
+    @router.delete("/datasets/{id}/pin", response_model=Dataset)
+    async def unpin_dataset(id: str) -> Response:
+        return reply(datasets.unpin(id))
+
+    @router.post("/datasets/{id}/verify", response_model=Verification)
+    async def verify_dataset(id: str, repair: bool = False) -> Response:
+        """Reread every byte of the current version. 200 even if `bad` lists files."""
+        return reply(await datasets.verify(id, repair, engine.resources.own_credentials()))
+
+
+def add_leases(router: APIRouter, engine: Engine) -> None:
+    @router.get("/leases", response_model=schemas.LeaseList)
+    async def list_leases() -> Response:
+        return reply(schemas.LeaseList(engine.datasets.leases()))
+
+    @router.patch("/leases/{id}", response_model=Lease, openapi_extra=schemas.RENEWAL_BODY)
+    async def renew_lease(id: str, request: Request) -> Response:
+        """Make it end `hold` from now; by default, in 24 hours."""
+        body = await body_of(request)
+        if body.keys() - {"hold"}:
+            raise invalid("A renewal takes only hold.", 'Send a body such as {"hold": "12h"}.')
+        return reply(await engine.datasets.renew(id, parse_options(body).hold))
+
+    @router.delete("/leases/{id}", response_model=Lease)
+    async def release_lease(id: str) -> Response:
+        return reply(engine.datasets.release(id))
+
+
+def add_mirrors(router: APIRouter, engine: Engine) -> None:
+    @router.get("/mirrors", response_model=schemas.MirrorList)
+    async def list_mirrors() -> Response:
+        return reply(schemas.MirrorList(engine.mirrors.all()))
+
+    @router.post("/mirrors", response_model=Mirror, openapi_extra=schemas.MIRROR_BODY)
+    async def add_mirror(request: Request) -> Response:
+        """Keep a source staged and fresh, with the daemon's own credentials."""
+        return reply(await engine.mirrors.add(await body_of(request)))
+
+    @router.delete("/mirrors/{id}", response_model=Mirror)
+    async def remove_mirror(id: str) -> Response:
+        """Its data stays in the cache, unheld."""
+        return reply(await engine.mirrors.remove(id))

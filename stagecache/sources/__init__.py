@@ -1,0 +1,30 @@
+"""Reading remote bytes. Each kind of source is imported only when it is asked for."""
+
+from __future__ import annotations
+
+from stagecache.location import Location
+from stagecache.remotes import Remote
+from stagecache.sources.protocol import Connector
+
+
+def connector_for(location: Location, remotes: dict[str, Remote]) -> Connector:
+    remote = remotes.get(location.scheme) or Remote(location.scheme)
+    if location.scheme == "file":
+        from stagecache.sources.mount import MountConnector
+
+        return MountConnector(location.url)
+    if remote.type == "s3":
+        from stagecache.sources.s3_sign_in import S3Connector
+
+        return S3Connector(location, remote)
+    if remote.type == "gs":
+        from stagecache.sources.gcs_sign_in import GcsConnector
+
+        return GcsConnector(location, remote)
+    if location.scheme in ("http", "https"):
+        from stagecache.sources.web import WebConnector
+
+        return WebConnector(location)
+    from stagecache.sources.generic import GenericConnector
+
+    return GenericConnector(location, remote, sorted(remotes))

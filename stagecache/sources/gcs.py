@@ -1,0 +1,177 @@
+"""Google Cloud Storage's JSON API, over the lean HTTP path."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from stagecache.errors import StagecacheError
+from stagecache.files import RemoteFile
+from stagecache.sources.buckets import BucketPath, BucketSource, Keys
+from stagecache.sources.google_sign_in import SIGN_IN_HINT
+from stagecache.sources.http import Http, Origin, Reply
+from stagecache.sources.protocol import Checksum, CredentialsRejected, Proof, Sink, changed
+from stagecache.sources.replies import body_to, document, garbled, passing_failure, range_header
+
+_FIELDS = "name,size,generation,crc32c,md5Hash,contentEncoding"
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError)
+
+
+@dataclass(frozen=True)
+class GcsAccess:
+    path: BucketPath
+    origin: Origin
+    headers: dict[str, str] = field(repr=False)
+    user_project: str | None
+    ca_bundle: str | None
+
+    concurrency = (32, 256)
+    spreads = True
+
+    def open(self) -> GcsSource:
+        return GcsSource(self)
+
+
+class GcsSource(BucketSource):
+    """A file's tag is its generation and CRC32C; its ref is its Content-Encoding."""
+
+    def __init__(self, access: GcsAccess) -> None:
+        super().__init__(access.path)
+        self._http = Http(access.ca_bundle)
+        self._objects = f"/storage/v1/b/{quote(access.path.bucket, '')}/o"
+        self._billing = (
+            f"&userProject={quote(access.user_project, '')}" if access.user_project else ""
+        )
+        self._access = access
+
+    def renew(self, access: GcsAccess) -> None:
+        self._access = access
+
+    def close(self) -> None:
+        self._http.close()
+
+    async def read(self, file: RemoteFile, span: range | None, sink: Sink) -> Proof:
+        generation = file.tag.partition(" ")[0]
+
+        def receive(reply: Reply) -> Callable[[bytes], None] | None:
+            if reply.status not in (200, 206):
+                return None
+            if reply.header(b"x-goog-generation") not in ("", generation):
+                raise changed(file.path)
+            return body_to(sink, reply, file)
+
+        key, proof = self._key_of(file), await self.proof(file, assume=False)
+        # Unless gzip is accepted, GCS would unpack such an object and ignore the range.
+        accepted = {"accept-encoding": "gzip" if proof.encoding == "gzip" else "identity"}
+        reply = await self._http.request(
+            "GET",
+            self._access.origin,
+            f"/download{self._object(key)}?alt=media&generation={generation}{self._billing}",
+            self._access.headers | accepted | range_header(span),
+            receive,
+        )
+        if reply.status in (404, 412, 416):
+            raise changed(file.path)
+        if reply.status not in (200, 206):
+            raise self._refusal(reply, key)
+        return proof
+
+    async def proof(self, file: RemoteFile, assume: bool) -> Proof:
+        checksum = None
+        if crc := file.tag.partition(" ")[2]:
+            checksum = Checksum("crc32c", bytes.fromhex(crc))
+        elif file.content:
+            checksum = Checksum("md5", bytes.fromhex(file.content.removeprefix("md5:")))
+        return Proof(checksum, file.ref.removeprefix("="))
+
+    async def _list_keys(self, prefix: str, delimited: bool, token: str | None) -> Keys:
+        query = {"prefix": prefix, "fields": f"kind,nextPageToken,prefixes,items({_FIELDS})"}
+        query |= {"delimiter": "/"} if delimited else {}
+        query |= {"pageToken": token} if token else {}
+        reply = await self._get(self._objects, query)
+        if reply.status == 404:
+            raise StagecacheError(
+                "source_not_found",
+                f"The bucket of {self._path.url(prefix)} does not exist at {self._access.origin}.",
+                "Check the bucket's name; `gcloud storage ls` lists yours.",
+            )
+        if reply.status != 200:
+            raise self._refusal(reply, prefix)
+        try:
+            page = json.loads(document(reply))
+            if page.keys() - {"kind", "nextPageToken", "prefixes", "items"}:
+                raise ValueError
+            objects = [_describe(item) for item in page.get("items") or []]
+            return Keys(objects, page.get("prefixes") or [], page.get("nextPageToken"))
+        except _MALFORMED:
+            raise garbled() from None
+
+    async def _stat(self, key: str) -> RemoteFile | None:
+        reply = await self._get(self._object(key), {"fields": _FIELDS})
+        if reply.status == 404:
+            return None
+        if reply.status != 200:
+            raise self._refusal(reply, key)
+        try:
+            return _describe(json.loads(document(reply)))
+        except _MALFORMED:
+            raise garbled() from None
+
+    def _object(self, key: str) -> str:
+        return f"{self._objects}/{quote(key, '', errors='surrogateescape')}"
+
+    async def _get(self, path: str, query: dict[str, str]) -> Reply:
+        encoded = urlencode(query, quote_via=quote, errors="surrogateescape")
+        target = f"{path}?{encoded}&prettyPrint=false{self._billing}"
+        headers = self._access.headers | {"accept-encoding": "gzip"}
+        return await self._http.request("GET", self._access.origin, target, headers)
+
+    def _refusal(self, reply: Reply, key: str) -> StagecacheError:
+        what, reason = self._path.url(key), _reason(reply)
+        if reply.status == 400 and "requester pays" in reason.lower():
+            return StagecacheError(
+                "access_denied",
+                f"{what} is in a requester-pays bucket.",
+                "Set GOOGLE_CLOUD_QUOTA_PROJECT, or a remote's user_project, to who is billed.",
+            )
+        if reply.status in (401, 403) and not self._access.headers:
+            message = f"No Google credentials were found, and {what} is not public."
+            return StagecacheError("credentials_missing", message, SIGN_IN_HINT)
+        if reply.status == 401:
+            message = f"Your Google credentials are wrong or have expired ({reason})."
+            return CredentialsRejected("access_denied", message, SIGN_IN_HINT)
+        if reply.status == 403:
+            return StagecacheError(
+                "access_denied",
+                f"Your Google credentials may not read {what} ({reason}).",
+                "They need the role Storage Object Viewer on the bucket.",
+            )
+        if reply.status == 400:
+            message = f"GCS refuses the request for {what} ({reason})."
+            return StagecacheError("invalid_request", message, "Check the bucket's name.")
+        return passing_failure(reply, what, reason)
+
+
+def _describe(item: dict[str, Any]) -> RemoteFile:
+    crc = base64.b64decode(item.get("crc32c") or "", validate=True).hex()
+    md5 = base64.b64decode(item.get("md5Hash") or "", validate=True).hex()
+    encoding = item.get("contentEncoding") or ""
+    return RemoteFile(
+        item["name"],
+        int(item["size"]),
+        f"{int(item['generation'])} {crc}",
+        f"md5:{md5}" if md5 else "",
+        "" if encoding == "identity" else encoding,
+    )
+
+
+def _reason(reply: Reply) -> str:
+    body = document(reply)
+    try:
+        return str(json.loads(body)["error"]["message"])[:300]
+    except _MALFORMED:  # Downloads are refused in plain text.
+        return "" if body.startswith(b"<") else body[:300].decode(errors="replace").strip()

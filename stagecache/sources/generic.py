@@ -1,0 +1,279 @@
+"""Any other protocol that fsspec knows."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, TypeVar
+
+import fsspec
+from fsspec.registry import known_implementations
+
+from stagecache.errors import StagecacheError, invalid
+from stagecache.files import Problem, RemoteFile
+from stagecache.location import Location
+from stagecache.options import suggest
+from stagecache.remotes import Remote
+from stagecache.sources.protocol import (
+    Context,
+    Cursor,
+    Page,
+    Proof,
+    Sink,
+    Unusable,
+    changed,
+    join,
+    unreachable,
+)
+from stagecache.sources.stamps import outwait
+from stagecache.sources.threads import Threads
+
+T = TypeVar("T")
+
+_READ_SIZE = 1 << 20
+_THE_SOURCE_ITSELF = "="
+_VERSION_FIELDS = ("etag", "ETag", "blob_id", "sha", "hex", "CRC", "checksum", "md5", "generation")
+_TIME_FIELDS = ("mtime", "modify", "last_modified", "LastModified", "modificationTime", "updated")
+# Where the module that is missing is not the name to install.
+_PACKAGES = {"smbclient": "smbprotocol", "dropbox": "dropboxdrivefs", "pyarrow": "pyarrow"}
+_REFUSED = re.compile("authenticat|unauthori[sz]ed|forbidden|gated|login incorrect", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class GenericConnector:
+    """Its own Access too: fsspec signs in when it connects."""
+
+    location: Location
+    remote: Remote
+    remote_names: list[str]
+
+    # Each request at once is a connection of its own, and sshd allows ten to start.
+    concurrency = (2, 8)
+    spreads = False
+
+    @property
+    def url(self) -> str:
+        return self.remote.type + self.location.url[len(self.location.scheme) :]
+
+    def endpoint(self) -> str:
+        for link in self.url.split("::"):
+            if "://" in link or link in known_implementations:
+                self._expect_installed(link.partition("://")[0])
+        options = self.remote.public_options()
+        described = json.dumps(options, sort_keys=True, default=str)
+        return f"{self.remote.type} {described}" if options else ""
+
+    def sign_in(self, context: Context, rejected: bool) -> GenericConnector:
+        return self
+
+    def open(self) -> GenericSource:
+        return GenericSource(self)
+
+    def _expect_installed(self, protocol: str) -> None:
+        try:
+            fsspec.get_filesystem_class(protocol)
+        except ImportError as error:
+            cause = error.__cause__ if isinstance(error.__cause__, ImportError) else error
+            module = (cause.name or protocol).partition(".")[0]
+            raise invalid(
+                f"{protocol}:// needs a package that is not installed.",
+                f"Run: {sys.executable} -m pip install {_PACKAGES.get(module, module)}",
+            ) from None
+        except ValueError:
+            usual = ["s3", "gs", "https", "sftp", "hf", "file", *self.remote_names]
+            raise invalid(
+                f"{protocol}:// is neither a known protocol nor a remote in your config file.",
+                suggest(protocol, usual),
+            ) from None
+
+
+@dataclass(frozen=True)
+class _Folder(Cursor):
+    links_followed: int = 0
+
+
+class GenericSource:
+    def __init__(self, access: GenericConnector) -> None:
+        self._access = access
+        self._name = access.location.name
+        self._threads = Threads()
+        self._per_thread = threading.local()
+        self._opened: list[Any] = []
+        self._top = ""
+
+    def renew(self, access: GenericConnector) -> None:
+        pass
+
+    def close(self) -> None:
+        self._threads.close()
+        for system in self._opened:
+            threading.Thread(target=_disconnect, args=[system], daemon=True).start()
+
+    async def list_part(self, cursor: _Folder | None, pulse: Callable[[], None]) -> Page:
+        stamps: list[float] = []
+        try:
+            page = await self._call(lambda system: self._list(system, cursor, stamps, pulse))
+        except FileNotFoundError:
+            if cursor:
+                raise changed(cursor.folder) from None
+            raise StagecacheError(
+                "source_not_found",
+                f"There is no folder or file {self._name}.",
+                "Check the spelling. The path after the host is absolute.",
+            ) from None
+        except PermissionError as error:
+            if cursor and cursor.folder:
+                return Page(problems=[_denied(cursor.folder)])
+            raise self._refused(error) from None
+        await outwait(stamps)
+        return page
+
+    async def read(self, file: RemoteFile, span: range | None, sink: Sink) -> Proof:
+        wanted = span or range(file.size or 0)
+        try:
+            data = await self._call(lambda system: self._read(system, file, wanted, sink.pulse))
+        except FileNotFoundError:
+            raise changed(file.path) from None
+        except PermissionError:
+            raise Unusable(_denied(file.path)) from None
+        sink.write(wanted.start, data)
+        return Proof()
+
+    async def proof(self, file: RemoteFile, assume: bool) -> Proof:
+        return Proof()
+
+    async def _call(self, work: Callable[[Any], T]) -> T:
+        def on_thread() -> T:
+            system = getattr(self._per_thread, "system", None) or self._connect()
+            try:
+                return work(system)
+            except (StagecacheError, FileNotFoundError, PermissionError):
+                raise
+            except Exception as error:
+                self._per_thread.system = None
+                _disconnect(system)
+                raise self._translate(error) from None
+
+        return await self._threads.run(on_thread)
+
+    def _connect(self) -> Any:
+        """One file system to a thread, since few are safe to share."""
+        options = self._access.remote.options
+        try:
+            system, top = fsspec.core.url_to_fs(
+                self._access.url, skip_instance_cache=True, **options
+            )
+        except TypeError as error:
+            raise invalid(
+                f"{self._name} lacks a setting, or has one too many: {error}.",
+                "Give the host in the URL, or define a remote with `options` in the config file.",
+            ) from None
+        except FileNotFoundError:
+            raise
+        except Exception as error:
+            raise self._translate(error) from None
+        self._per_thread.system, self._top = system, top
+        self._opened.append(system)
+        return system
+
+    def _path(self, relative: str) -> str:
+        if not relative:
+            return self._top
+        return f"{self._top.rstrip('/')}/{relative}" if self._top else relative
+
+    def _list(
+        self, system: Any, cursor: _Folder | None, stamps: list[float], pulse: Callable[[], None]
+    ) -> Page:
+        if cursor is None:
+            info = system.info(self._top)
+            if info["type"] == "directory":
+                return Page(more=[_Folder("")])
+            file = _describe(self._top.rpartition("/")[2], info, stamps)
+            file.ref = _THE_SOURCE_ITSELF
+            return Page(files=[file], single_file=True)
+        folder = self._path(cursor.folder)
+        page = Page(folders=[cursor.folder] if cursor.folder else [])
+        for info in system.ls(folder, detail=True):
+            if info["name"].strip("/") != folder.strip("/"):
+                self._add(system, cursor, info, page, stamps)
+                pulse()
+        return page
+
+    def _add(
+        self, system: Any, cursor: _Folder, info: dict[str, Any], page: Page, stamps: list[float]
+    ) -> None:
+        relative = join(cursor.folder, info["name"].rstrip("/").rpartition("/")[2])
+        is_link = info["type"] == "link" or bool(info.get("islink"))
+        if is_link:
+            try:
+                info = system.info(self._path(relative))
+            except FileNotFoundError:
+                page.problems.append(Problem(relative, "a link to nothing"))
+                return
+        if info["type"] == "file":
+            page.files.append(_describe(relative, info, stamps))
+        elif info["type"] != "directory":
+            page.problems.append(Problem(relative, "neither a file nor a folder"))
+        elif is_link and cursor.links_followed:
+            # fsspec cannot say where a link leads, so a loop shows only as a chain of them.
+            page.problems.append(Problem(relative, "a linked folder inside a linked folder"))
+        else:
+            page.more.append(_Folder(relative, cursor.links_followed + is_link))
+
+    def _read(self, system: Any, file: RemoteFile, span: range, pulse: Callable[[], None]) -> bytes:
+        path = self._top if file.ref == _THE_SOURCE_ITSELF else self._path(file.path)
+        chunks, left = [], len(span)
+        with system.open(path, "rb") as stream:
+            if span.start:
+                stream.seek(span.start)
+            if hasattr(stream, "prefetch"):  # Without it, SFTP waits for every 32 kB.
+                stream.prefetch(span.stop)
+            while left and (chunk := stream.read(min(_READ_SIZE, left))):
+                chunks.append(chunk)
+                left -= len(chunk)
+                pulse()
+        system.invalidate_cache(path)
+        now = _describe(file.path, system.info(path), [])
+        if now.size != file.size or (now.tag and now.tag != file.tag):
+            raise changed(file.path)
+        return b"".join(chunks)
+
+    def _translate(self, error: Exception) -> StagecacheError:
+        if isinstance(error, PermissionError) or _REFUSED.search(f"{type(error)} {error}"):
+            return self._refused(error)
+        return unreachable(f"Cannot read {self._name}: {type(error).__name__}: {error}")
+
+    def _refused(self, error: Exception) -> StagecacheError:
+        return StagecacheError(
+            "access_denied",
+            f"{self._name} refuses access: {error}",
+            "Check the user name and the password, key or token, in the URL or the remote.",
+        )
+
+
+def _describe(path: str, info: dict[str, Any], stamps: list[float]) -> RemoteFile:
+    version = next((info[name] for name in _VERSION_FIELDS if info.get(name)), None)
+    if version is None:
+        version = next((info[name] for name in _TIME_FIELDS if info.get(name)), "")
+        version = version.timestamp() if isinstance(version, datetime) else version
+        if isinstance(version, (int, float)):
+            stamps.append(float(version))
+    if info.get("size") is None:
+        raise invalid(f"The source does not say how large {path!r} is.", "Use another protocol.")
+    return RemoteFile(path, int(info["size"]), str(version))
+
+
+def _denied(path: str) -> Problem:
+    return Problem(path, "permission denied", "access_denied", "Make them readable.")
+
+
+def _disconnect(system: Any) -> None:
+    for holder in (system, getattr(system, "client", None)):
+        with contextlib.suppress(Exception):
+            holder.close()  # type: ignore[union-attr]

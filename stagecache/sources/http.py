@@ -1,0 +1,387 @@
+"""The lean HTTP/1.1 client that all bulk listing and reading goes through.
+
+Small files are bound by CPU per request, and general clients spend most of theirs on things that
+would do harm here: they normalise paths, follow redirects and decompress bodies. llhttp parses.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import os
+import random
+import re
+import socket
+import ssl
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+from urllib.parse import unquote, urlsplit
+
+import httptools
+
+from stagecache._release import RELEASE
+from stagecache.errors import StagecacheError, invalid
+from stagecache.sources.protocol import unreachable
+
+LARGEST_BUFFERED_BODY = 64 << 20
+_LARGEST_HEAD = 1 << 20
+_CONNECT_SECONDS = 5.0
+_ADDRESS_SECONDS = 10.0
+_UNSAFE_IN_HEAD = re.compile("[\r\n\0]")
+
+
+class Origin(NamedTuple):
+    tls: bool
+    host: str
+    port: int
+
+    @classmethod
+    def of(cls, url: str) -> Origin:
+        """Raises ValueError for anything but an http or https URL."""
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("no http or https URL")
+        tls = parts.scheme == "https"
+        return cls(tls, parts.hostname.encode("idna").decode(), parts.port or (443 if tls else 80))
+
+    @property
+    def authority(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == (443 if self.tls else 80) else f"{host}:{self.port}"
+
+    def __str__(self) -> str:
+        return f"{'https' if self.tls else 'http'}://{self.authority}"
+
+
+@dataclass(slots=True)
+class Reply:
+    status: int
+    headers: dict[bytes, bytes]
+    body: bytes = b""
+
+    def header(self, name: bytes) -> str:
+        return self.headers.get(name, b"").decode("latin-1").strip()
+
+
+# Sees a reply's head, and returns what takes its body as it arrives, or None to buffer it.
+Receiver = Callable[[Reply], Callable[[bytes], None] | None]
+
+
+class HeadOnly(Exception):
+    """Raised by a receiver that does not want the body."""
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.transport: asyncio.Transport
+        self.reusable = False
+        self.answered = False
+        self._done: asyncio.Future[Reply] | None = None
+
+    def send(self, head: bytes, bodiless: bool, receiver: Receiver | None) -> asyncio.Future[Reply]:
+        self._parser = httptools.HttpResponseParser(cast(Any, self))
+        self._bodiless, self._receiver = bodiless, receiver
+        self._headers: dict[bytes, bytes] = {}
+        self._reply: Reply | None = None
+        self._chunks: list[bytes] = []
+        self._take: Callable[[bytes], None] = self._buffer
+        self._buffered = 0
+        self.reusable = self.answered = False
+        self._done = asyncio.get_running_loop().create_future()
+        self.transport.write(head)
+        return self._done
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        if self._done is None or self._done.done():
+            self.abort()
+            return
+        self.answered = True
+        try:
+            self._parser.feed_data(data)
+            if self._reply is None:
+                self._count(len(data), _LARGEST_HEAD)
+        except httptools.HttpParserCallbackError as wrapper:
+            self._fail(wrapper.__context__ or wrapper)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade, ConnectionError):
+            self._fail(ConnectionError("its reply is not valid HTTP"))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.reusable = False
+        if self._done is None or self._done.done():
+            return
+        framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
+        if self._reply and not framed and error is None:
+            self._finish(False)
+        else:
+            self._fail(ConnectionError("it closed the connection before its reply was complete"))
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        status = self._parser.get_status_code()
+        if self._done is None or self._done.done():
+            raise ConnectionError("it sent a reply that nobody asked for")
+        if status < 200:
+            self._headers = {}
+            return
+        self._reply = Reply(status, self._headers)
+        if self._bodiless:
+            self._finish(self._parser.should_keep_alive())
+        elif self._receiver:
+            self._take = self._receiver(self._reply) or self._buffer
+
+    def on_body(self, data: bytes) -> None:
+        if self._bodiless:
+            raise ConnectionError("it sent a body that nobody asked for")
+        self._take(data)
+
+    def on_message_complete(self) -> None:
+        if self._reply:
+            self._finish(self._parser.should_keep_alive())
+
+    def _buffer(self, data: bytes) -> None:
+        self._count(len(data), LARGEST_BUFFERED_BODY)
+        self._chunks.append(data)
+
+    def _count(self, size: int, limit: int) -> None:
+        self._buffered += size
+        if self._buffered > limit:
+            raise ConnectionError("its reply is far too long")
+
+    def _finish(self, reusable: bool) -> None:
+        if self._done and self._reply and not self._done.done():
+            self._reply.body = b"".join(self._chunks)
+            self.reusable = reusable
+            self._done.set_result(self._reply)
+
+    def _fail(self, error: BaseException) -> None:
+        if isinstance(error, HeadOnly):
+            self._finish(False)
+        elif self._done and not self._done.done():
+            self._done.set_exception(error)
+        self.abort()
+
+    def forget_request(self) -> None:
+        # An idle connection must not keep the last file's bytes alive.
+        self._done = self._reply = self._receiver = None
+        self._chunks, self._take = [], self._buffer
+
+    def abort(self) -> None:
+        self.reusable = False
+        self.transport.abort()
+
+
+class Http:
+    """Keeps connections alive, and honours the usual proxy and CA variables."""
+
+    def __init__(self, ca_bundle: str | None = None) -> None:
+        self._ca_bundle = ca_bundle
+        self._tls: ssl.SSLContext | None = None
+        self._idle: dict[Origin, list[_Connection]] = {}
+        self._routes: dict[Origin, _Route] = {}
+        self._addresses: dict[Origin, tuple[float, asyncio.Future[Any]]] = {}
+
+    async def request(
+        self,
+        method: str,
+        origin: Origin,
+        target: str,
+        headers: Mapping[str, str],
+        receiver: Receiver | None = None,
+    ) -> Reply:
+        """`target` is sent exactly as given, so it must be percent-encoded already."""
+        route = self._routes.get(origin) or self._routes.setdefault(origin, _Route.to(origin))
+        if _UNSAFE_IN_HEAD.search(target + "".join(headers.values())):
+            raise invalid(
+                "A credential or name holds a line break.", "Remove it from the variable or file."
+            )
+        lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        head = f"{method} {route.prefix}{target} HTTP/1.1\r\n{route.lines}{lines}\r\n".encode()
+        idle = self._idle.setdefault(origin, [])
+        while True:
+            while idle and not idle[-1].reusable:
+                idle.pop()
+            reused = bool(idle)
+            connection = idle.pop() if reused else await self._connect(origin, route)
+            try:
+                return await connection.send(head, method == "HEAD", receiver)
+            except ConnectionError as error:
+                # A server may close an idle connection just as it is reused.
+                if connection.answered or not reused:
+                    raise unreachable(f"Cannot read from {origin}: {error}.") from None
+            finally:
+                connection.forget_request()
+                if connection.reusable:
+                    idle.append(connection)
+                else:
+                    connection.abort()
+
+    def close(self) -> None:
+        for connections in self._idle.values():
+            while connections:
+                connections.pop().abort()
+
+    async def _connect(self, origin: Origin, route: _Route) -> _Connection:
+        first = route.proxy or origin
+        through = f" through the proxy {route.proxy}" if route.proxy else ""
+        try:
+            connection = await self._open(first)
+            try:
+                if route.proxy and origin.tls:
+                    await self._tunnel(connection, origin, route)
+                if connection.transport.is_closing():
+                    raise ConnectionError("it closed the connection at once")
+            except BaseException:
+                connection.abort()
+                raise
+        except ssl.SSLCertVerificationError as error:
+            raise unreachable(
+                f"The certificate of {origin}{through} is not trusted: {error.verify_message}.",
+                "Point SSL_CERT_FILE (for S3, AWS_CA_BUNDLE) at your site's CA certificates.",
+                retryable=False,
+            ) from None
+        except OSError as error:
+            raise unreachable(f"Cannot connect to {origin}{through}: {_why(error)}.") from None
+        return connection
+
+    async def _open(self, origin: Origin) -> _Connection:
+        loop = asyncio.get_running_loop()
+        addresses = await self._resolve(origin)
+        failure: OSError = ConnectionError("it has no address")
+        for address in addresses:
+            opening = loop.create_connection(_Connection, address, origin.port)
+            try:
+                # With one address there is nothing to move on to; the stall timeout ends the wait.
+                wait = _CONNECT_SECONDS if len(addresses) > 1 else None
+                _, connection = await asyncio.wait_for(opening, wait)
+            except (OSError, asyncio.TimeoutError) as error:
+                failure = error if isinstance(error, OSError) else TimeoutError()
+                continue
+            if origin.tls:
+                await self._start_tls(connection, origin)
+            return connection
+        raise failure
+
+    async def _resolve(self, origin: Origin) -> list[str]:
+        """Addresses in a random order, which spreads the load; IPv4 first, as it always works."""
+        asked, lookup = self._addresses.get(origin, (0.0, None))
+        failed = lookup and lookup.done() and lookup.exception()
+        if lookup is None or failed or time.monotonic() - asked > _ADDRESS_SECONDS:
+            loop = asyncio.get_running_loop()
+            lookup = asyncio.ensure_future(
+                loop.getaddrinfo(origin.host, origin.port, type=socket.SOCK_STREAM)
+            )
+            self._addresses[origin] = (time.monotonic(), lookup)
+        addresses = list({str(found[4][0]) for found in await asyncio.shield(lookup)})
+        random.shuffle(addresses)
+        return sorted(addresses, key=lambda address: ":" in address)
+
+    async def _tunnel(self, connection: _Connection, origin: Origin, route: _Route) -> None:
+        address = origin.authority if origin.port != 443 else f"{origin.authority}:443"
+        head = f"CONNECT {address} HTTP/1.1\r\nHost: {address}\r\n{route.proxy_lines}\r\n"
+        reply = await connection.send(head.encode(), True, None)
+        if reply.status != 200:
+            raise unreachable(
+                f"The proxy {route.proxy} answered {reply.status} when asked for {origin}.",
+                "Check HTTPS_PROXY and its password, or add the host to NO_PROXY.",
+                retryable=reply.status >= 500,
+            )
+        await self._start_tls(connection, origin)
+
+    async def _start_tls(self, connection: _Connection, origin: Origin) -> None:
+        try:
+            self._tls = self._tls or _trust(self._ca_bundle)
+            transport = await asyncio.get_running_loop().start_tls(
+                connection.transport, connection, self._tls, server_hostname=origin.host
+            )
+        except BaseException:
+            connection.abort()
+            raise
+        connection.transport = cast(asyncio.Transport, transport)
+
+
+@dataclass(frozen=True)
+class _Route:
+    """How requests to one origin begin."""
+
+    proxy: Origin | None
+    proxy_lines: str
+    prefix: str
+    lines: str
+
+    @classmethod
+    def to(cls, origin: Origin) -> _Route:
+        lines = f"Host: {origin.authority}\r\nUser-Agent: stagecache/{RELEASE}\r\n"
+        url = _proxy_url(origin)
+        if not url:
+            return cls(None, "", "", lines)
+        try:
+            proxy, password = Origin.of(url), basic_authorization(url)
+        except ValueError:
+            raise invalid(
+                "The proxy setting is no http or https URL.",
+                "Set HTTPS_PROXY to something like http://proxy:3128.",
+            ) from None
+        proxy_lines = f"Proxy-Authorization: {password}\r\n" if password else ""
+        if origin.tls:
+            return cls(proxy, proxy_lines, "", lines)
+        return cls(proxy, "", str(origin), lines + proxy_lines)
+
+
+def _proxy_url(origin: Origin) -> str | None:
+    if not any(name.lower().endswith("_proxy") for name in os.environ):
+        return None
+    from requests.utils import get_environ_proxies, select_proxy
+
+    url = select_proxy(str(origin), get_environ_proxies(str(origin)))
+    return url if not url or "://" in url else f"http://{url}"
+
+
+def basic_authorization(url: str) -> str | None:
+    parts = urlsplit(url)
+    if parts.username is None:
+        return None
+    pair = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+    return f"Basic {base64.b64encode(pair.encode()).decode()}"
+
+
+def _trust(ca_bundle: str | None) -> ssl.SSLContext:
+    names = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
+    bundles = [ca_bundle] if ca_bundle else list(filter(None, map(os.environ.get, names)))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if not bundles:
+        import certifi
+
+        context.load_default_certs()
+        if not context.cert_store_stats()["x509_ca"]:
+            bundles = [certifi.where()]
+    for bundle in set(bundles):
+        try:
+            if os.path.isdir(bundle):
+                context.load_verify_locations(capath=bundle)
+            else:
+                context.load_verify_locations(bundle)
+        except OSError as error:
+            raise _bad_bundle(bundle, error) from None
+    return context
+
+
+def _bad_bundle(bundle: str, error: OSError) -> StagecacheError:
+    return invalid(
+        f"Cannot load CA certificates from {bundle}: {_why(error)}.",
+        "Point AWS_CA_BUNDLE, REQUESTS_CA_BUNDLE and SSL_CERT_FILE at PEM files, or unset them.",
+    )
+
+
+def _why(error: OSError) -> str:
+    if isinstance(error, socket.gaierror):
+        return "its name does not resolve"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed ({error.reason})"
+    return os.strerror(error.errno).lower() if error.errno else str(error) or "no answer"

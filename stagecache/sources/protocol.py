@@ -1,0 +1,145 @@
+"""What the engine needs from a source.
+
+Every method makes one attempt. Retries, pacing, timeouts and parallelism belong to the engine,
+which acts on the error that is raised:
+
+| Raised | The engine |
+|---|---|
+| `unreachable` | tries again, if it is retryable |
+| `Throttled` | slows down and tries again |
+| `CredentialsRejected` | renews the credentials and tries again |
+| `changed` | lists the source again |
+| `Unusable` | applies on-bad to that entry |
+| any other StagecacheError | gives up |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from stagecache.errors import StagecacheError
+from stagecache.files import Problem, RemoteFile
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A part of a listing, all of it below `folder`. Sources add what they need to resume it."""
+
+    folder: str
+
+
+@dataclass
+class Page:
+    """Paths are relative to the source, and exactly as it spells them."""
+
+    files: list[RemoteFile] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)  # Needed only for those that may be empty.
+    problems: list[Problem] = field(default_factory=list)
+    more: list[Cursor] = field(default_factory=list)  # Listed side by side.
+    single_file: bool = False
+    mounts: list[str] = field(default_factory=list)  # Handed back in Context.mounts next time.
+
+
+@dataclass(frozen=True)
+class Checksum:
+    algorithm: str
+    digest: bytes
+    # If given, `digest` is the digest of the joined digests of parts of these sizes.
+    parts: tuple[int, ...] = ()
+    # The source guessed how to compute it, so a mismatch proves nothing yet.
+    assumed: bool = False
+
+
+@dataclass(frozen=True)
+class Proof:
+    """What the provider says about a file's bytes."""
+
+    checksum: Checksum | None = None
+    encoding: str = ""
+
+
+class Sink(Protocol):
+    def write(self, offset: int, data: bytes) -> None:
+        """Take bytes at their true offset in the file, asked for or not. Errors pass through."""
+
+    def pulse(self) -> None:
+        """Show that a slow call is alive. Any thread may call it."""
+
+
+class Source(Protocol):
+    async def list_part(self, cursor: Any, pulse: Callable[[], None]) -> Page:
+        """List one part. The first call gets None, and must be quick and cheap."""
+
+    async def read(self, file: RemoteFile, span: range | None, sink: Sink) -> Proof | None:
+        """Read a span, or all, of exactly the listed version. Return the proof if it came along."""
+
+    async def proof(self, file: RemoteFile, assume: bool) -> Proof:
+        """Ask for the proof. With `assume`, a cheap guess at the checksum's layout will do."""
+
+    def renew(self, access: Any) -> None:
+        """Go on with fresh credentials."""
+
+    def close(self) -> None: ...
+
+
+class Access(Protocol):
+    """All that any worker needs in order to read a source. Comparable and picklable."""
+
+    @property
+    def concurrency(self) -> tuple[int, int]:
+        """Requests at once in one worker: to begin with, and at most."""
+
+    @property
+    def spreads(self) -> bool:
+        """Whether more workers make it faster."""
+
+    def open(self) -> Source: ...
+
+
+@dataclass(frozen=True)
+class Context:
+    cache_root: str
+    mounts: tuple[str, ...] = ()  # The mount points that the source was last seen on.
+
+
+class Connector(Protocol):
+    """Runs on a thread in the caller's environment, and alone may load cloud libraries."""
+
+    def endpoint(self) -> str:
+        """What tells this service from another of its kind. Uses no network, holds no secret."""
+
+    def sign_in(self, context: Context, rejected: bool) -> Access:
+        """Called again every minute, and with `rejected` when the source refuses the last one."""
+
+
+class Throttled(StagecacheError):
+    retry_after = 0.0
+
+
+class CredentialsRejected(StagecacheError):
+    pass
+
+
+class Unusable(Exception):
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+
+def unreachable(message: str, hint: str = "", retryable: bool = True) -> StagecacheError:
+    hint = hint or "Check the endpoint, the network and any proxy setting, then try again."
+    return StagecacheError("source_unreachable", message, hint, retryable)
+
+
+def changed(path: str) -> StagecacheError:
+    return StagecacheError(
+        "source_changed",
+        f"{path!r} keeps changing at the source while it is read.",
+        "Wait until its writer has finished, or leave it out with --exclude.",
+        details=[{"path": path, "reason": "changed while it was read"}],
+    )
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name

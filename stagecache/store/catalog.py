@@ -1,0 +1,94 @@
+"""The daemon's memory between runs. All that a job depends on lives beside the trees instead."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import os
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
+
+from stagecache.store.disk import Disk
+
+log = logging.getLogger(__name__)
+
+Kind = Literal["tree", "staging"]
+
+# Exclusive locking spares WAL its shared-memory file, which a full disk could not hold.
+_SCHEMA = """
+PRAGMA locking_mode = EXCLUSIVE;
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+PRAGMA wal_autocheckpoint = 64;
+PRAGMA journal_size_limit = 262144;
+CREATE TABLE IF NOT EXISTS entries (kind TEXT, id TEXT, value TEXT, PRIMARY KEY (kind, id));
+"""
+
+
+class Catalog:
+    """Read once at the start. Writes run in order on a thread, and a failed one is only logged."""
+
+    def __init__(self, path: str, disk: Disk) -> None:
+        self._path, self._disk = path, disk
+        self._writer = ThreadPoolExecutor(1, "catalog")
+        self._database: sqlite3.Connection | None = None
+        self._entries: dict[str, dict[str, Any]] = {}
+        try:
+            self._load()
+        except (sqlite3.OperationalError, OSError) as error:
+            log.warning("Cannot read the catalog, going on without it: %s", error)
+            self._disconnect()
+        except (sqlite3.DatabaseError, ValueError, TypeError) as error:
+            log.warning("The catalog is corrupt, rebuilding it from the manifests: %s", error)
+            self._disconnect()
+            self._entries = {}
+            for suffix in ("", "-wal"):
+                disk.remove(path + suffix)
+
+    def take(self, kind: Kind) -> dict[str, Any]:
+        """What an earlier run left."""
+        return self._entries.pop(kind, {})
+
+    def put(self, kind: Kind, name: str, value: object) -> asyncio.Future[None]:
+        row = (kind, name, json.dumps(value))
+        return self._submit("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", row)
+
+    def delete(self, kind: Kind, name: str) -> None:
+        self._submit("DELETE FROM entries WHERE kind = ? AND id = ?", (kind, name))
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self._disconnect()
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._database is None:
+            os.close(self._disk.open(self._path, os.O_RDWR | os.O_CREAT, 0o600))
+            self._database = sqlite3.connect(self._path, check_same_thread=False)
+            self._database.executescript(_SCHEMA)
+        return self._database
+
+    def _disconnect(self) -> None:
+        if self._database:
+            self._database.close()
+            self._database = None
+
+    def _load(self) -> None:
+        database = self._connect()
+        if database.execute("PRAGMA quick_check").fetchone() != ("ok",):
+            raise sqlite3.DatabaseError("it fails its integrity check")
+        for kind, name, value in database.execute("SELECT * FROM entries ORDER BY rowid"):
+            self._entries.setdefault(kind, {})[name] = json.loads(value)
+
+    def _submit(self, statement: str, row: tuple[str, ...]) -> asyncio.Future[None]:
+        return asyncio.shield(asyncio.wrap_future(self._writer.submit(self._write, statement, row)))
+
+    def _write(self, statement: str, row: tuple[str, ...]) -> None:
+        try:
+            database = self._connect()
+            database.execute(statement, row)
+            self._disk.commit(database)
+        except (sqlite3.Error, OSError) as error:
+            log.warning("Cannot write to the catalog: %s", error)
+            self._disconnect()

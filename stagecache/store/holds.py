@@ -1,0 +1,124 @@
+"""Timed leases, pins and process leases.
+
+The first two are empty files beside the tree, with all their facts in their names, so that they
+outlive the catalog and can be taken on a full disk. A process lease is a flock on the data folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import math
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from stagecache.store.disk import Disk
+from stagecache.store.manifest import DATA
+
+_NAME = re.compile(r"lease\.([0-9a-f]+)\.(\d+)\.(\d+)|pin\.(\d+)")
+
+
+@dataclass(frozen=True)
+class Hold:
+    folder: str
+    uid: int
+    id: str | None = None  # None for a pin.
+    expires: float = math.inf
+
+    @property
+    def path(self) -> str:
+        name = f"lease.{self.id}.{self.expires:.0f}.{self.uid}" if self.id else f"pin.{self.uid}"
+        return f"{self.folder}/{name}"
+
+
+class Holds:
+    """Methods that write may wait for the disk, so the daemon calls them on a thread."""
+
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+
+    def on(self, folder: str) -> list[Hold]:
+        """Those in force. Expired ones are cleared away."""
+        holds = []
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            for match in filter(None, map(_NAME.fullmatch, os.listdir(folder))):
+                if match[4]:
+                    holds.append(Hold(folder, int(match[4])))
+                elif int(match[2]) > time.time():
+                    holds.append(Hold(folder, int(match[3]), match[1], int(match[2])))
+                else:
+                    with contextlib.suppress(OSError):
+                        self._disk.unlink(f"{folder}/{match[0]}")
+        return sorted(holds, key=lambda hold: hold.expires)
+
+    def lease(self, folder: str, uid: int, seconds: float) -> Hold:
+        return self._add(Hold(folder, uid, secrets.token_hex(6), _end(seconds)))
+
+    def pin(self, folder: str, uid: int) -> Hold:
+        return self._add(Hold(folder, uid))
+
+    def renew(self, hold: Hold, seconds: float) -> Hold:
+        # Add, then remove: a listing could miss a file that is renamed under it.
+        renewed = self._add(replace(hold, expires=_end(seconds)))
+        if renewed != hold:
+            self.release(hold)
+        return renewed
+
+    def release(self, hold: Hold) -> None:
+        self._disk.remove(hold.path)
+
+    def _add(self, hold: Hold) -> Hold:
+        os.close(self._disk.open(hold.path, os.O_WRONLY | os.O_CREAT, 0o600))
+        self._disk.sync(hold.folder)
+        return hold
+
+
+def _end(seconds: float) -> int:
+    return math.ceil(time.time() + seconds)
+
+
+@contextlib.contextmanager
+def without_processes(folder: str) -> Iterator[bool]:
+    """Whether no process holds the tree; if so, none can begin to until the block ends."""
+    try:
+        descriptor = os.open(f"{folder}/{DATA}", os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    except OSError:
+        yield not os.path.isdir(f"{folder}/{DATA}") or os.path.islink(f"{folder}/{DATA}")
+        return
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            free = True
+        except BlockingIOError:
+            free = False
+        yield free
+    finally:
+        # A worker that is being spawned shares the descriptor for a moment: closing is not enough.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def holding_processes(folder: str) -> list[str]:
+    """A description of each process lease, as far as the system tells."""
+    with without_processes(folder) as free:
+        if free:
+            return []
+    pids = []
+    with contextlib.suppress(OSError), open("/proc/locks") as locks:
+        inode = os.stat(f"{folder}/{DATA}").st_ino
+        rows = [line.split() for line in locks]
+        pids = [r[4] for r in rows if r[1] == "FLOCK" and r[5].endswith(f":{inode}")]
+    return [_describe(pid) for pid in pids] or ["a running process"]
+
+
+def _describe(pid: str) -> str:
+    # The name alone: arguments can hold secrets.
+    try:
+        with open(f"/proc/{pid}/comm", errors="replace") as name:
+            return f"pid {pid} ({name.read().strip()})"
+    except OSError:
+        return f"a child of pid {pid}"

@@ -1,0 +1,167 @@
+"""Where in the cache a file already lies, whichever dataset fetched it.
+
+The index is only a hint, derived from the manifests: every hit is checked against the manifest
+that it points into, and an index that is lost or busy costs a fetch and nothing else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+
+from xxhash import xxh3_64_intdigest
+
+from stagecache.files import Record, RemoteFile
+from stagecache.store.disk import Disk
+from stagecache.store.manifest import BrokenManifest, Header, RecordFile, Tree, read_records
+
+log = logging.getLogger(__name__)
+
+_SCHEMA = """
+PRAGMA auto_vacuum = FULL;
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+CREATE TABLE IF NOT EXISTS manifests (id INTEGER PRIMARY KEY AUTOINCREMENT, serial TEXT UNIQUE);
+CREATE TABLE IF NOT EXISTS places (
+    key INTEGER, manifest INTEGER, offset INTEGER, PRIMARY KEY (key, manifest)
+) WITHOUT ROWID;
+"""
+_KEYS_PER_QUERY = 900
+_MOST_OPEN_MANIFESTS = 64
+
+
+def proofs_of_equality(origin: str, single: bool, file: RemoteFile | Record) -> list[str]:
+    """Two files with one of these in common hold the same bytes."""
+    proofs = []
+    if file.tag:
+        proofs.append(f"{origin if single else f'{origin}/{file.path}'}\0{file.size}\0{file.tag}")
+    if file.content and (isinstance(file, RemoteFile) or file.verified == "provider_checksum"):
+        proofs.append(f"{file.content}\0{file.size}")
+    return proofs
+
+
+def _proofs(header: Header, record: Record) -> list[str]:
+    return proofs_of_equality(header.origin, header.single_file is not None, record)
+
+
+def _key(proof: str) -> int:
+    return xxh3_64_intdigest(proof.encode(errors="surrogateescape")) >> 1
+
+
+class Index:
+    def __init__(self, path: str, disk: Disk, trees: Sequence[Tree]) -> None:
+        self._path, self._disk, self._trees = path, disk, trees
+        self._database: sqlite3.Connection | None = None
+        self._by_id: dict[int, Tree] | None = None
+        self._manifests: dict[str, RecordFile] = {}
+
+    def find(self, proofs: Sequence[str]) -> dict[str, tuple[Tree, Record]]:
+        """For each proof that some tree can show, the newest such tree and its record."""
+        if self._by_id is None:
+            self.catch_up()
+        if not self._by_id:
+            return {}
+        wanted = {_key(proof): proof for proof in proofs}
+        found: dict[str, tuple[Tree, Record]] = {}
+        with self._forgiving():
+            for key, manifest, offset in self._places(list(wanted)):
+                tree, proof = self._by_id.get(manifest), wanted[key]
+                if tree and proof not in found:
+                    record = self._record(tree, offset)
+                    if record and proof in _proofs(tree.header, record):
+                        found[proof] = (tree, record)
+        return found
+
+    def catch_up(self, prune: bool = False) -> None:
+        """Index the trees that are new. With `prune`, forget all but these trees."""
+        self._by_id = {}
+        if not self._trees and not os.path.exists(self._path):
+            return
+        for _ in range(2):  # A corrupt index is deleted by the first attempt.
+            with self._forgiving():
+                database = self._connect()
+                known = dict(database.execute("SELECT serial, id FROM manifests"))
+                for tree in self._trees:
+                    if number := known.pop(tree.header.serial, None):
+                        self._by_id[number] = tree
+                indexed = {tree.name for tree in self._by_id.values()}
+                for tree in self._trees:
+                    if tree.name not in indexed:
+                        self._add(database, tree, self._by_id)
+                if prune and known:
+                    gone = ",".join(map(str, known.values()))
+                    database.execute(f"DELETE FROM manifests WHERE id IN ({gone})")
+                    database.execute(f"DELETE FROM places WHERE manifest IN ({gone})")
+                    self._disk.commit(database)
+            if self._database:
+                break
+
+    def close(self) -> None:
+        while self._manifests:
+            self._manifests.popitem()[1].close()
+        if self._database:
+            self._database.close()
+            self._database = None
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._database is None:
+            os.close(self._disk.open(self._path, os.O_RDWR | os.O_CREAT, 0o600))
+            self._database = sqlite3.connect(self._path, timeout=5, check_same_thread=False)
+            self._database.executescript(_SCHEMA)
+        return self._database
+
+    def _add(self, database: sqlite3.Connection, tree: Tree, by_id: dict[int, Tree]) -> None:
+        serial = [tree.header.serial]
+        added = database.execute("INSERT OR IGNORE INTO manifests (serial) VALUES (?)", serial)
+        (number,) = database.execute("SELECT id FROM manifests WHERE serial = ?", serial).fetchone()
+        if added.rowcount:
+            try:
+                # One sorted integer a row keeps memory small, and the B-tree's writes in order.
+                rows = sorted(
+                    _key(proof) << 48 | offset
+                    for offset, record in read_records(tree)
+                    for proof in _proofs(tree.header, record)
+                )
+            except BrokenManifest:
+                database.rollback()
+                return
+            database.executemany(
+                "INSERT OR IGNORE INTO places VALUES (?, ?, ?)",
+                ((row >> 48, number, row & (1 << 48) - 1) for row in rows),
+            )
+        self._disk.commit(database)
+        by_id[number] = tree
+
+    def _places(self, keys: list[int]) -> Iterator[tuple[int, int, int]]:
+        for first in range(0, len(keys), _KEYS_PER_QUERY):
+            some = keys[first : first + _KEYS_PER_QUERY]
+            marks = ",".join("?" * len(some))
+            query = f"SELECT * FROM places WHERE key IN ({marks}) ORDER BY manifest DESC, offset"
+            yield from self._connect().execute(query, some)
+
+    def _record(self, tree: Tree, offset: int) -> Record | None:
+        try:
+            if tree.name not in self._manifests:
+                if len(self._manifests) >= _MOST_OPEN_MANIFESTS:
+                    self._manifests.popitem()[1].close()
+                self._manifests[tree.name] = RecordFile(tree.manifest)
+            return self._manifests[tree.name].at(offset)
+        except (OSError, ValueError):  # Evicted or rewritten since.
+            return None
+
+    @contextlib.contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.OperationalError, OSError) as error:  # Busy, or the disk is full.
+            log.warning("The index of cached files is not up to date: %s", error)
+            if self._database:
+                self._database.rollback()
+        except sqlite3.DatabaseError:
+            self.close()
+            self._by_id = {}
+            for suffix in ("", "-wal", "-shm"):
+                self._disk.remove(self._path + suffix)

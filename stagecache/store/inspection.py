@@ -1,0 +1,203 @@
+"""Finding what was changed behind the cache's back."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import stat
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import islice
+
+from blake3 import blake3
+
+from stagecache.files import RECORDS, Record
+from stagecache.store.disk import Disk
+from stagecache.store.manifest import MANIFEST, BrokenManifest, Tree, read_records, version_of
+
+# File times come from a clock that can lag by a jiffy.
+_CLOCK_LAG_NS = 20_000_000
+_READ_SIZE = 1 << 20
+_SPOT_CHECKS = 16
+
+
+@dataclass
+class Damage:
+    """Paths that differ from the manifest, each with how. Empty for a clean tree."""
+
+    paths: dict[str, str] = field(default_factory=dict)
+    checked_ns: int = 0
+    broken_manifest: bool = False
+    touched: bool = False  # Some file's bytes had to be read to tell.
+
+
+def watermark() -> int:
+    """A time that no later change's ctime can be at or before."""
+    return time.time_ns() - _CLOCK_LAG_NS
+
+
+@contextlib.contextmanager
+def own_changes() -> Iterator[int]:
+    """A time that covers every change so far, and none that is made after the block."""
+    until = time.time_ns()
+    yield until
+    time.sleep(max(0, until - watermark()) / 1e9)
+
+
+def hash_file(path: str) -> str:
+    digest = blake3()
+    with open(path, "rb", buffering=0) as file:
+        while chunk := file.read(_READ_SIZE):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def looks_untouched(path: str, record: Record, checked_ns: int) -> bool:
+    try:
+        info = os.lstat(path)
+    except OSError:
+        return False
+    return (
+        info.st_ctime_ns <= checked_ns
+        and info.st_mtime_ns == record.mtime_ns
+        and info.st_size == record.size
+    )
+
+
+def is_untouched(tree: Tree) -> bool:
+    """Whether the times alone clear every file."""
+    data = tree.data
+    try:
+        records = (record for _, record in read_records(tree))
+        return all(looks_untouched(f"{data}/{r.path}", r, tree.checked_ns) for r in records)
+    except BrokenManifest:
+        return False
+
+
+def fault_of(path: str, record: Record, checked_ns: int) -> str | None:
+    """Times only raise suspicion, since linking changes ctime too; the bytes decide."""
+    if looks_untouched(path, record, checked_ns):
+        return None
+    try:
+        info = os.lstat(path)
+        if not stat.S_ISREG(info.st_mode) or info.st_size != record.size:
+            return "changed"
+        return None if hash_file(path) == record.blake3 else "changed"
+    except (FileNotFoundError, NotADirectoryError):
+        return "missing"
+    except OSError as error:
+        return f"unreadable ({error.strerror})"
+
+
+def inspect(tree: Tree) -> Damage:
+    """Look at every file's size and times, and at every folder's entries."""
+    damage = Damage(checked_ns=max(tree.checked_ns, watermark()))
+    children: Counter[str] = Counter()
+    data = tree.data
+    try:
+        for _, record in read_records(tree):
+            children[record.path.rpartition("/")[0]] += 1
+            path = f"{data}/{record.path}"
+            if not looks_untouched(path, record, tree.checked_ns):
+                damage.touched = True
+                if fault := fault_of(path, record, 0):
+                    damage.paths[record.path] = fault
+        _inspect_folders(tree, children, damage)
+    except BrokenManifest:
+        return Damage({MANIFEST: "unreadable"}, broken_manifest=True)
+    return damage
+
+
+def _inspect_folders(tree: Tree, children: Counter[str], damage: Damage) -> None:
+    folders = {""}
+    for folder in [*children, *tree.header.empty_folders]:
+        while folder not in folders:
+            folders.add(folder)
+            folder = folder.rpartition("/")[0]
+            children[folder] += 1
+    doubtful = {path.rpartition("/")[0] for path in damage.paths}
+    found: set[str] = set()
+    for folder in folders:
+        path = f"{tree.data}/{folder}".rstrip("/")
+        try:
+            if not stat.S_ISDIR(os.lstat(path).st_mode):
+                raise NotADirectoryError
+            names = os.listdir(path)
+        except OSError:
+            damage.paths[f"{folder or '.'}/"] = "missing"
+            continue
+        if len(names) != children[folder] or folder in doubtful:
+            found.update(f"{folder}/{name}".removeprefix("/") for name in names)
+    if found:
+        found.difference_update(record.path for _, record in read_records(tree))
+        damage.paths.update(dict.fromkeys(sorted(found - folders), "added"))
+
+
+def reread(tree: Tree, disk: Disk) -> Damage:
+    """Hash every byte, and the manifest against the version."""
+    damage = inspect(tree)
+    if damage.broken_manifest:
+        return damage
+    records = (record for _, record in read_records(tree))
+    try:
+        intact = version_of(records, tree.header.empty_folders) == tree.header.version
+    except ValueError:
+        intact = False
+    if not intact:
+        return Damage({MANIFEST: "changed"}, broken_manifest=True)
+
+    def check(batch: list[Record]) -> None:
+        for record in batch:
+            path = f"{tree.data}/{record.path}"
+            if record.path not in damage.paths and (fault := fault_of(path, record, 0)):
+                damage.paths[record.path] = fault
+                # Rot leaves no trace in the times. A new ctime warns every tree with this inode.
+                if fault == "changed":
+                    disk.chmod(path, 0o444)
+
+    with ThreadPoolExecutor(4) as threads:
+        batches = _batches(tree)
+        while turn := list(islice(batches, 64)):
+            list(threads.map(check, turn))
+    return damage
+
+
+def _batches(tree: Tree) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    size = 0
+    for _, record in read_records(tree):
+        batch.append(record)
+        size += record.size + (1 << 16)
+        if size >= 1 << 24:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def spot_check(tree: Tree) -> bool:
+    """Whether the top folder and a few random files look untouched. Takes constant time."""
+    try:
+        if os.lstat(tree.data).st_ctime_ns > tree.checked_ns:
+            return False
+        with open(tree.manifest, "rb") as lines:
+            first = len(lines.readline())
+            end = os.fstat(lines.fileno()).st_size
+            if tree.header.files <= _SPOT_CHECKS:
+                sample = lines.readlines()
+            else:
+                sample = []
+                for offset in random.sample(range(first - 1, end - 1), _SPOT_CHECKS):
+                    lines.seek(offset)
+                    lines.readline()
+                    sample.append(lines.readline())
+        for record in map(RECORDS.decode, filter(None, sample)):
+            info = os.lstat(f"{tree.data}/{record.path}")
+            if (info.st_size, info.st_mtime_ns) != (record.size, record.mtime_ns):
+                return False
+    except (OSError, ValueError):
+        return False
+    return bool(sample)

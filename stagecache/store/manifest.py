@@ -1,0 +1,143 @@
+"""A tree's manifest: one header line, then one record a line, sorted by the bytes of the path."""
+
+from __future__ import annotations
+
+import heapq
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from blake3 import blake3
+
+from stagecache.files import RECORDS, Lines, Record
+from stagecache.model import Notice, Verified
+from stagecache.store.cost import Cost
+from stagecache.store.disk import Disk
+
+MANIFEST = "manifest.jsonl"
+DATA = "data"
+_WRITE_SIZE = 1 << 20
+
+
+class Header(msgspec.Struct, kw_only=True):
+    serial: str  # New each time a manifest is written.
+    dataset: str
+    source: str
+    endpoint: str
+    origin: str  # Stands for the source's place, so that other prefixes can find its files.
+    options: dict[str, Any]
+    version: str
+    files: int
+    bytes: int
+    verified: Verified
+    warnings: list[Notice]
+    empty_folders: list[str]
+    single_file: str | None
+    mounts: list[str]
+    cost: Cost
+    lineage: list[str]  # Trees with a name in common here may share files.
+    created: float
+    listed: float
+
+
+_HEADERS = Lines(Header)
+
+
+class BrokenManifest(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class Tree:
+    """A published version."""
+
+    folder: str
+    header: Header
+    checked_ns: int  # No file whose ctime is up to here was changed behind the cache's back.
+    validated: float
+    used: float
+    damaged: bool = False
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.folder)
+
+    @property
+    def data(self) -> str:
+        return f"{self.folder}/{DATA}"
+
+    @property
+    def manifest(self) -> str:
+        return f"{self.folder}/{MANIFEST}"
+
+    @property
+    def path(self) -> str:
+        single = self.header.single_file
+        return f"{self.data}/{single}" if single else self.data
+
+
+def read_header(manifest: str) -> Header:
+    try:
+        with open(manifest, "rb") as lines:
+            return _HEADERS.decode(lines.readline())
+    except (OSError, ValueError) as error:
+        raise BrokenManifest(manifest) from error
+
+
+def read_records(tree: Tree) -> Iterator[tuple[int, Record]]:
+    """Each record with its offset in the manifest."""
+    count = 0
+    try:
+        with open(tree.manifest, "rb") as lines:
+            offset = len(lines.readline())
+            for line in lines:
+                yield offset, RECORDS.decode(line)
+                offset += len(line)
+                count += 1
+    except (OSError, ValueError) as error:
+        raise BrokenManifest(tree.manifest) from error
+    if count != tree.header.files:
+        raise BrokenManifest(tree.manifest)
+
+
+class RecordFile:
+    """Records of a manifest or a journal, by offset."""
+
+    def __init__(self, path: str) -> None:
+        self._file = open(path, "rb")  # noqa: SIM115
+
+    def line_at(self, offset: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.readline()
+
+    def at(self, offset: int) -> Record:
+        return RECORDS.decode(self.line_at(offset))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def write_manifest(disk: Disk, path: str, header: Header, lines: Iterable[bytes]) -> None:
+    descriptor = disk.create(path, 0o444)
+    try:
+        pending = bytearray(_HEADERS.encode(header))
+        for line in lines:
+            pending += line
+            if len(pending) >= _WRITE_SIZE:
+                disk.write(descriptor, bytes(pending))
+                pending.clear()
+        disk.write(descriptor, bytes(pending))
+    finally:
+        os.close(descriptor)
+
+
+def version_of(records: Iterable[Record], empty_folders: Iterable[str]) -> str:
+    """`records` must be in the manifest's order."""
+    files = ((os.fsencode(r.path), b"f", bytes.fromhex(r.blake3)) for r in records)
+    folders = sorted((os.fsencode(path), b"d", b"") for path in empty_folders)
+    digest = blake3()
+    for path, kind, content in heapq.merge(files, folders):
+        digest.update(b"%b%b\0%b" % (kind, path, content))
+    return f"v1-{digest.hexdigest()}"

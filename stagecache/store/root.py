@@ -1,0 +1,86 @@
+"""Claiming a folder as a cache root."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+from pathlib import Path
+
+from stagecache import layout
+from stagecache.errors import StagecacheError, invalid
+from stagecache.mounts import file_system, is_network
+from stagecache.store.disk import Disk
+
+FORMAT = 1
+TREES, WORK, TRASH = "trees", "work", "trash"
+CATALOG, INDEX, MIRRORS = "catalog.db", "index.db", "mirrors.json"
+_MARKER = "stagecache-format"
+_OWN_NAMES = {TREES, WORK, TRASH, CATALOG, INDEX, MIRRORS, layout.TOKEN, layout.INFO, layout.LOG}
+_ELSEWHERE = "Set STAGECACHE_ROOT to a new or empty folder on a local disk."
+
+
+class RootInUse(StagecacheError):
+    pass
+
+
+def claim_root(root: Path, disk: Disk) -> int:
+    """Check the root, lock it, and set it up if it is new. Closing the result unlocks it."""
+    kind = file_system(root)
+    if is_network(kind):
+        raise invalid(
+            f"The root {root} is on a network file system ({kind}), where locks and syncs "
+            "cannot be trusted and reads are as slow as those that the cache is meant to end.",
+            _ELSEWHERE,
+        )
+    try:
+        _check_format(root)
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        lock = _lock(root, disk)
+        try:
+            _set_up(root, disk)
+        except BaseException:
+            os.close(lock)
+            raise
+    except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
+        raise invalid(f"Cannot use {root} as the root: {error.strerror}.", _ELSEWHERE) from None
+    return lock
+
+
+def _check_format(root: Path) -> None:
+    # Names first: a daemon that starts at the same time writes the marker before any of them.
+    names = set(os.listdir(root)) if root.exists() else set()
+    if (root / _MARKER).exists():
+        found = (root / _MARKER).read_text(errors="replace").strip()
+        if found != str(FORMAT):
+            raise invalid(
+                f"The root {root} has format {found[:20]}; this release knows format {FORMAT}.",
+                "Upgrade stagecache, or set STAGECACHE_ROOT to another folder.",
+            )
+    elif taken := sorted(names & _OWN_NAMES):
+        raise invalid(
+            f"{root} is no stagecache root, and already holds {', '.join(taken)}.", _ELSEWHERE
+        )
+
+
+def _lock(root: Path, disk: Disk) -> int:
+    lock = disk.open(str(root / layout.LOCK), os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        raise RootInUse(
+            "in_use",
+            f"A daemon is already running for {root}.",
+            "Use it, or end it first with `stagecache stop`.",
+        ) from None
+    return lock
+
+
+def _set_up(root: Path, disk: Disk) -> None:
+    if not (root / _MARKER).exists():
+        disk.save(str(root / _MARKER), f"{FORMAT}\n".encode(), 0o644)
+    for name in (TREES, WORK, TRASH):
+        with contextlib.suppress(FileExistsError):
+            disk.make_folder(str(root / name), 0o700)
+    disk.sync(str(root))

@@ -1,0 +1,121 @@
+"""Turning a complete workspace into a tree that is fit to publish."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+import msgspec
+
+from stagecache.errors import StagecacheError, name_some
+from stagecache.files import RECORDS, Record
+from stagecache.model import Notice, Verified
+from stagecache.store.cost import Cost, blocks
+from stagecache.store.disk import Disk
+from stagecache.store.manifest import (
+    DATA,
+    Header,
+    RecordFile,
+    Tree,
+    read_records,
+    version_of,
+    write_manifest,
+)
+from stagecache.store.workspace import Workspace
+
+
+class Tampered(Exception):
+    """A file vanished from the workspace, or changed in it."""
+
+
+def seal(workspace: Workspace, paths: Collection[str], draft: Header) -> Header:
+    """Write the manifest. `draft` lacks what comes from the files: version, counts and bytes."""
+    if os.path.exists(f"{workspace.tree}/{DATA.upper()}"):
+        _refuse_names_that_fold_together(paths)
+    journal, _ = workspace.read_journal()
+    try:
+        offsets = [journal[path] for path in sorted(paths, key=os.fsencode)]
+    except KeyError as missing:
+        raise Tampered(missing.args[0]) from None
+    del journal
+    verified: Counter[str] = Counter()
+    size = on_disk = 0
+    encoded: list[str] = []
+
+    def checked_records() -> Iterator[Record]:
+        nonlocal size, on_disk
+        data = workspace.data
+        for offset in offsets:
+            record = records.at(offset)
+            _expect_in_place(f"{data}/{record.path}", record)
+            verified[record.verified] += 1
+            size += record.size
+            on_disk += blocks(record.size)
+            if record.encoding:
+                encoded.append(record.path)
+            yield record
+
+    with contextlib.closing(RecordFile(workspace.journal)) as records:
+        version = version_of(checked_records(), draft.empty_folders)
+        header = msgspec.structs.replace(
+            draft,
+            version=version,
+            files=len(offsets),
+            bytes=size,
+            verified=Verified(**verified),
+            cost=draft.cost + Cost(on_disk, len(offsets)),
+            warnings=draft.warnings + _encoding_notice(encoded),
+        )
+        write_manifest(workspace.disk, workspace.manifest, header, map(records.line_at, offsets))
+    workspace.set_folder_modes(0o555)
+    return header
+
+
+def _expect_in_place(path: str, record: Record) -> None:
+    try:
+        info = os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        raise Tampered(record.path) from None
+    if (info.st_size, info.st_mtime_ns) != (record.size, record.mtime_ns):
+        raise Tampered(record.path)
+
+
+def _encoding_notice(paths: list[str]) -> list[Notice]:
+    message = (
+        "Stored with a Content-Encoding such as gzip, and staged as stored, not unpacked: "
+        f"{name_some(paths)}."
+    )
+    return [Notice("content_encoding", message)] if paths else []
+
+
+def _refuse_names_that_fold_together(paths: Collection[str]) -> None:
+    seen: dict[str, str] = {}
+    for path in paths:
+        other = seen.setdefault(unicodedata.normalize("NFD", path).casefold(), path)
+        if other != path:
+            raise StagecacheError(
+                "name_conflict",
+                f"The cache's disk cannot tell {path!r} from {other!r}.",
+                "Exclude one of them, or put STAGECACHE_ROOT on a case-sensitive disk.",
+                details=[{"path": p, "reason": "differs only in case"} for p in (path, other)],
+            )
+
+
+def adopt(twin: Tree, sealed: Tree, disk: Disk) -> Header:
+    """Give a tree the source's new tags for the same bytes, keeping its files and their times."""
+
+    def lines() -> Iterator[bytes]:
+        for (_, old), (_, new) in zip(read_records(twin), read_records(sealed), strict=True):
+            new.inode, new.mtime_ns = old.inode, old.mtime_ns
+            yield RECORDS.encode(new)
+
+    header = msgspec.structs.replace(
+        sealed.header, created=twin.header.created, lineage=twin.header.lineage
+    )
+    draft = f"{twin.manifest}.new"
+    write_manifest(disk, draft, header, lines())
+    disk.replace(draft, twin.manifest)
+    return header

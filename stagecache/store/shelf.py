@@ -1,0 +1,174 @@
+"""The published trees of a root: finding, publishing and retiring them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import pwd
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+
+from stagecache.model import Lease, moment
+from stagecache.store.catalog import Catalog
+from stagecache.store.disk import Disk
+from stagecache.store.holds import Hold, Holds, holding_processes, without_processes
+from stagecache.store.inspection import Damage
+from stagecache.store.manifest import MANIFEST, BrokenManifest, Header, Tree, read_header
+from stagecache.store.root import TRASH, TREES, WORK
+from stagecache.store.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+class Shelf:
+    """A folder in trees/ is published: it got there by one rename, after all in it was synced."""
+
+    def __init__(self, root: Path, disk: Disk, catalog: Catalog) -> None:
+        self.root, self.disk = str(root), disk
+        self.holds = Holds(disk)
+        self.trees: dict[str, Tree] = {}
+        self.mirrored: dict[str, str] = {}  # The dataset that each mirror keeps.
+        self._catalog = catalog
+        self._busy: Counter[str] = Counter()
+        self._load()
+
+    def versions(self, dataset: str) -> list[Tree]:
+        """The current one first."""
+        return sorted((t for t in self.trees.values() if t.header.dataset == dataset), key=_rank)
+
+    def datasets(self) -> dict[str, list[Tree]]:
+        grouped: dict[str, list[Tree]] = {}
+        for tree in sorted(self.trees.values(), key=_rank):
+            grouped.setdefault(tree.header.dataset, []).append(tree)
+        return grouped
+
+    def workspace(self, key: str) -> Workspace:
+        return Workspace(f"{self.root}/{WORK}/{key}", self.disk)
+
+    def workspace_keys(self) -> list[str]:
+        return os.listdir(f"{self.root}/{WORK}")
+
+    def trash(self) -> list[str]:
+        return [f"{self.root}/{TRASH}/{name}" for name in os.listdir(f"{self.root}/{TRASH}")]
+
+    def remember(self, tree: Tree) -> None:
+        if self.trees.get(tree.name) is tree:
+            state = [tree.header.serial, tree.checked_ns, tree.validated, tree.used, tree.damaged]
+            self._catalog.put("tree", tree.name, state)
+
+    @contextlib.contextmanager
+    def using(self, tree: Tree) -> Iterator[None]:
+        """Keep a tree from eviction while the daemon itself works with it."""
+        self._busy[tree.name] += 1
+        try:
+            yield
+        finally:
+            self._busy -= Counter([tree.name])
+
+    def is_busy(self, tree: Tree) -> bool:
+        return tree.name in self._busy
+
+    def mirrors_of(self, tree: Tree) -> list[str]:
+        keeping = [name for name, kept in self.mirrored.items() if kept == tree.header.dataset]
+        return keeping if keeping and self.versions(tree.header.dataset)[0] is tree else []
+
+    def leases(self, tree: Tree) -> list[Lease]:
+        """Every reason why the tree stays."""
+        where = (tree.header.dataset, tree.header.version, tree.path)
+        leases = [describe(hold, tree) for hold in self.holds.on(tree.folder)]
+        for process in holding_processes(tree.folder):
+            leases.append(Lease("process", None, process, None, *where))
+        leases += [Lease("mirror", None, name, None, *where) for name in self.mirrors_of(tree)]
+        if self.is_busy(tree):
+            leases.append(Lease("staging", None, "the daemon", None, *where))
+        return leases
+
+    def note(self, tree: Tree, damage: Damage) -> None:
+        """Keep the result of an inspection."""
+        tree.damaged = bool(damage.paths)
+        if not tree.damaged:
+            tree.checked_ns = max(tree.checked_ns, damage.checked_ns)
+        self.remember(tree)
+
+    def is_held(self, tree: Tree) -> bool:
+        return self.is_busy(tree) or self._is_leased(tree.folder)
+
+    def _is_leased(self, folder: str) -> bool:
+        # In this order: a client takes its flock before it gives up its timed lease.
+        if self.holds.on(folder):
+            return True
+        with without_processes(folder) as free:
+            return not free
+
+    def publish(self, workspace: Workspace, header: Header, checked_ns: int) -> Tree:
+        """The workspace must be synced. Call `settle` before handing the tree out."""
+        base = f"{self.root}/{TREES}/{header.dataset}-{header.version[3:15]}"
+        folders = (f"{base}-{number}" if number > 1 else base for number in count(1))
+        folder = next(folder for folder in folders if not os.path.lexists(folder))
+        self.disk.rename(workspace.tree, folder)
+        tree = Tree(folder, header, checked_ns, validated=header.listed, used=header.created)
+        self.trees[tree.name] = tree
+        self.remember(tree)
+        return tree
+
+    def retire(self, tree: Tree) -> str | None:
+        """Move an unheld tree to the trash, and return where. Call `settle` before deleting it."""
+        if self.is_busy(tree) or self.holds.on(tree.folder):
+            return None
+        with without_processes(tree.folder) as free:
+            if not free:
+                return None
+            trashed = self.discard(tree.folder)
+        del self.trees[tree.name]
+        self._catalog.delete("tree", tree.name)
+        return trashed
+
+    def discard(self, folder: str) -> str:
+        trashed = f"{self.root}/{TRASH}/{secrets.token_hex(8)}"
+        with contextlib.suppress(FileNotFoundError):
+            self.disk.rename(folder, trashed)
+        return trashed
+
+    async def settle(self) -> None:
+        """Make the renames so far durable."""
+        await asyncio.to_thread(self.disk.sync, f"{self.root}/{TREES}")
+
+    def _load(self) -> None:
+        states = self._catalog.take("tree")
+        for name in os.listdir(f"{self.root}/{TREES}"):
+            folder = f"{self.root}/{TREES}/{name}"
+            try:
+                header = read_header(f"{folder}/{MANIFEST}")
+            except BrokenManifest:
+                log.warning("%s has lost its manifest", folder)
+                if not self._is_leased(folder):
+                    self.discard(folder)
+                continue
+            state = states.pop(name, None)
+            if not isinstance(state, list) or len(state) != 5 or state[0] != header.serial:
+                state = [header.serial, int(header.created * 1e9), header.listed, header.listed]
+            self.trees[name] = Tree(folder, header, *state[1:])
+        for name in states:
+            self._catalog.delete("tree", name)
+        # The last daemon may have died between a rename and its sync.
+        self.disk.sync(f"{self.root}/{TREES}")
+
+
+def describe(hold: Hold, tree: Tree) -> Lease:
+    try:
+        user = pwd.getpwuid(hold.uid).pw_name
+    except KeyError:
+        user = f"uid {hold.uid}"
+    where = (tree.header.dataset, tree.header.version, tree.path)
+    if hold.id is None:
+        return Lease("pin", None, user, None, *where)
+    return Lease("timed", hold.id, user, moment(hold.expires), *where)
+
+
+def _rank(tree: Tree) -> tuple[float, bool, float]:
+    return -tree.validated, tree.damaged, -tree.header.created
