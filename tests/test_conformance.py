@@ -1,6 +1,7 @@
 """What every source must do. To add a source, add an adapter to `tests.lab.origins`."""
 
 import os
+import time
 import uuid
 from pathlib import Path
 
@@ -165,7 +166,9 @@ def test_an_empty_folder_is_kept_with_a_warning(origin, node, top):
 
 
 def test_an_overwrite_of_the_same_size_in_the_same_second(origin, node, top):
-    node.json("status")
+    origin.put(f"{top}-warm", {"flag": b"0"})
+    node.stage(origin.url(f"{top}-warm"))
+    time.sleep(1.02 - time.time() % 1)
     origin.put(top, {"flag": b"0"}, age=0)
     old = node.stage(origin.url(top))
     origin.overwrite(f"{top}/flag", b"1")

@@ -148,9 +148,10 @@ def test_a_lasting_fault_fails_and_the_next_request_resumes(shared_node, s3, fau
         proxy.ignore_range(),
         proxy.other_range(lambda first, last: (max(first - 1000, 0), last + 1000)),
         proxy.other_range(lambda first, last: (first, min(last, first + MIB))),
+        proxy.other_range(lambda first, last: (0, last - first)),
         proxy.chunked(),
     ],
-    ids=["ignored", "wider", "shorter", "chunked"],
+    ids=["ignored", "wider", "shorter", "always the start", "chunked"],
 )
 def test_a_misanswered_range_that_holds_the_bytes_is_used(shared_node, scripted_s3, fault):
     content = put_unverifiable(scripted_s3, LARGE)
@@ -176,12 +177,11 @@ def with_body(change):
 @pytest.mark.parametrize(
     ("size", "fault"),
     [
-        (LARGE, proxy.other_range(lambda first, last: (0, last - first))),
         (LARGE, proxy.other_range(lambda first, last: (first + 1, last + 1))),
         (SMALL, with_body(lambda body: body[:-1])),
         (SMALL, with_body(lambda body: b"!" + body)),
     ],
-    ids=["always the start", "shifted", "shorter than listed", "longer than listed"],
+    ids=["shifted", "shorter than listed", "longer than listed"],
 )
 def test_replies_that_lack_the_bytes_are_an_error(shared_node, scripted_s3, size, fault):
     put_unverifiable(scripted_s3, size)

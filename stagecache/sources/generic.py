@@ -18,6 +18,7 @@ from fsspec.registry import known_implementations
 from stagecache.errors import StagecacheError, invalid
 from stagecache.files import Problem, RemoteFile
 from stagecache.location import Location
+from stagecache.mounts import is_within
 from stagecache.options import suggest
 from stagecache.remotes import Remote
 from stagecache.sources.protocol import (
@@ -43,6 +44,7 @@ _TIME_FIELDS = ("mtime", "modify", "last_modified", "LastModified", "modificatio
 # Where the module that is missing is not the name to install.
 _PACKAGES = {"smbclient": "smbprotocol", "dropbox": "dropboxdrivefs", "pyarrow": "pyarrow"}
 _REFUSED = re.compile("authenticat|unauthori[sz]ed|forbidden|gated|login incorrect", re.IGNORECASE)
+_DROPPED = re.compile("transport shut down|saw EOF|timeout", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class GenericConnector:
 
 @dataclass(frozen=True)
 class _Folder(Cursor):
-    links_followed: int = 0
+    links: tuple[str, ...] = ()  # The folders that hold the links that were followed to get here.
 
 
 class GenericSource:
@@ -220,11 +222,20 @@ class GenericSource:
             page.files.append(_describe(relative, info, stamps))
         elif info["type"] != "directory":
             page.problems.append(Problem(relative, "neither a file nor a folder"))
-        elif is_link and cursor.links_followed:
-            # fsspec cannot say where a link leads, so a loop shows only as a chain of them.
-            page.problems.append(Problem(relative, "a linked folder inside a linked folder"))
+        elif not is_link:
+            page.more.append(_Folder(relative, cursor.links))
+        elif reason := self._loop(system, relative, (*cursor.links, cursor.folder)):
+            page.problems.append(Problem(relative, reason))
         else:
-            page.more.append(_Folder(relative, cursor.links_followed + is_link))
+            page.more.append(_Folder(relative, (*cursor.links, cursor.folder)))
+
+    def _loop(self, system: Any, link: str, passed: tuple[str, ...]) -> str | None:
+        resolve = getattr(getattr(system, "ftp", None), "normalize", None)
+        if resolve is None:  # Only SFTP says where a link leads; elsewhere a loop shows as a chain.
+            return "a linked folder inside a linked folder" if len(passed) > 1 else None
+        target = resolve(self._path(link))
+        loops = any(is_within(resolve(self._path(folder)), target) for folder in passed)
+        return "a link loop: it leads to a folder above" if loops else None
 
     def _read(self, system: Any, file: RemoteFile, span: range, pulse: Callable[[], None]) -> bytes:
         path = self._top if file.ref == _THE_SOURCE_ITSELF else self._path(file.path)
@@ -245,7 +256,10 @@ class GenericSource:
         return b"".join(chunks)
 
     def _translate(self, error: Exception) -> StagecacheError:
-        if isinstance(error, PermissionError) or _REFUSED.search(f"{type(error)} {error}"):
+        text = f"{type(error)} {error}"
+        # paramiko calls it a failed authentication when the connection drops during one.
+        refused = _REFUSED.search(text) and not _DROPPED.search(text)
+        if refused or isinstance(error, PermissionError):
             return self._refused(error)
         return unreachable(f"Cannot read {self._name}: {type(error).__name__}: {error}")
 

@@ -233,11 +233,12 @@ def _children(page: str, url: SplitResult) -> set[str]:
     for target in links.targets:
         try:
             link = urlsplit(urljoin(base, target))
+            same_server = (link.hostname, link.port) == (url.hostname, url.port)
         except ValueError:
             continue
         path = unquote(link.path, errors="surrogateescape")
         name = path[len(folder) :]
         is_child = path.startswith(folder) and name.strip("/") and "/" not in name[:-1]
-        if is_child and link.hostname == url.hostname:
+        if is_child and same_server:
             names.add(name)
     return names

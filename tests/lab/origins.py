@@ -5,7 +5,7 @@ A source is a context manager, given a folder of its own, that yields an adapter
     env                    what the user's shell needs to reach it
     url(name)              the source to ask for
     put(folder, tree, age) add or replace files, dated `age` seconds ago where times can be set
-    overwrite(name, data)  replace one file so that its time, in seconds, does not show it
+    overwrite(name, data)  replace one file, leaving as little trace as its times allow
     delete(name)           remove one file
     allows(name)           whether it can hold and list a file of that name
 """
@@ -27,8 +27,9 @@ from tests.lab.web import Nginx
 class Folder:
     """Anything that serves a folder of this machine."""
 
-    def __init__(self, files, url, env=(), allows=lambda name: True):
+    def __init__(self, files, url, env=(), allows=lambda name: True, fine_ctime=False):
         self._files = files
+        self._fine_ctime = fine_ctime
         self.url = url
         self.env = dict(env)
         self.allows = allows
@@ -41,7 +42,8 @@ class Folder:
     def overwrite(self, name, content):
         before = (self._files / name).stat()
         (self._files / name).write_bytes(content)
-        os.utime(self._files / name, ns=(before.st_atime_ns, before.st_mtime_ns))
+        if self._fine_ctime:
+            os.utime(self._files / name, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     def delete(self, name):
         (self._files / name).unlink()
@@ -70,7 +72,7 @@ class Bucket:
 
 @contextlib.contextmanager
 def local(folder):
-    yield Folder(folder, lambda name: f"{folder}/{name}")
+    yield Folder(folder, lambda name: f"{folder}/{name}", fine_ctime=True)
 
 
 @contextlib.contextmanager

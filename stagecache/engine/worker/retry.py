@@ -52,6 +52,8 @@ class Reader:
     def __init__(self, sign_in: SignIn, order: Order) -> None:
         self._sign_in = sign_in
         self._name = order.location.name
+        if "://" in order.endpoint:
+            self._name += f" at {order.endpoint}"
         self._settings = order.settings
         self._calls: set[Call] = set()
         self._opening = asyncio.Lock()
