@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+import stat
 import sys
 import threading
 from collections.abc import Callable
@@ -218,7 +219,7 @@ class GenericSource:
             except FileNotFoundError:
                 page.problems.append(Problem(relative, "a link to nothing"))
                 return
-        if info["type"] == "file":
+        if info["type"] == "file" and (info["size"] or _is_regular(system, self._path(relative))):
             page.files.append(_describe(relative, info, stamps))
         elif info["type"] != "directory":
             page.problems.append(Problem(relative, "neither a file nor a folder"))
@@ -281,6 +282,12 @@ def _describe(path: str, info: dict[str, Any], stamps: list[float]) -> RemoteFil
     if info.get("size") is None:
         raise invalid(f"The source does not say how large {path!r} is.", "Use another protocol.")
     return RemoteFile(path, int(info["size"]), str(version))
+
+
+def _is_regular(system: Any, path: str) -> bool:
+    """fsspec's SFTP calls a FIFO or a device an empty file, and opening one can hang."""
+    sftp = getattr(system, "ftp", None)
+    return not hasattr(sftp, "normalize") or stat.S_ISREG(system.ftp.stat(path).st_mode)
 
 
 def _denied(path: str) -> Problem:
