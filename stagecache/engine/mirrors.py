@@ -19,7 +19,7 @@ from stagecache.engine.messages import Unsettled
 from stagecache.engine.pool import Crew
 from stagecache.engine.resources import Request, Resources
 from stagecache.engine.tasks import Tasks
-from stagecache.errors import StagecacheError, invalid, to_info
+from stagecache.errors import StagecacheError, explain, invalid, to_info
 from stagecache.location import Location, parse_location
 from stagecache.model import Mirror, moment
 from stagecache.options import Options, parse_options, suggest
@@ -33,6 +33,7 @@ _TIMES = {"every": 300.0, "settle": 10.0}
 _FIELDS = ["source", *_TIMES, "include", "exclude", "keep_junk", "on_bad"]
 _SHORTEST_PERIOD = 1.0
 _LONGEST_WAIT_AFTER_A_FAILURE = 60.0
+_SHORTEST_REST = 0.5
 
 
 class _Keeper:
@@ -52,7 +53,17 @@ class _Keeper:
             watching = [self._watch()] if self._location.scheme == "file" else []
             await Tasks(self._keep_fresh(), *watching).join()
 
+        self._hold_what_is_cached()
         self._task = asyncio.create_task(keep())
+
+    def _hold_what_is_cached(self) -> None:
+        """At once, since the first refresh may wait long for its turn."""
+        mirror, shelf = self.mirror, self._resources.shelf
+        for dataset, (tree, *_) in shelf.datasets().items():
+            if (tree.header.source, tree.header.options) == (mirror.source, mirror.options):
+                mirror.dataset = shelf.mirrored[mirror.id] = dataset
+                mirror.version, mirror.path = tree.header.version, tree.path
+                return
 
     async def stop(self) -> None:
         self._task.cancel()
@@ -76,12 +87,13 @@ class _Keeper:
         mirror, seen = self.mirror, ""
         while True:
             self._stirred.clear()
+            began = time.monotonic()
             try:
                 refreshed = await self._refresh(seen)
             except Unsettled as unsettled:
                 # A listing counts only when the next one, a while later, is the same.
                 mirror.state, seen = "settling", unsettled.listing
-                await asyncio.sleep(mirror.settle)
+                await asyncio.sleep(max(mirror.settle, _SHORTEST_REST))
                 continue
             except StagecacheError as error:
                 log.warning("Mirror of %s: %s: %s", mirror.source, error.code, error.message)
@@ -89,11 +101,14 @@ class _Keeper:
                 pause = min(mirror.every, _LONGEST_WAIT_AFTER_A_FAILURE)
             else:
                 pause = mirror.every if refreshed else _SHORTEST_PERIOD
+            # Events without end, as from a log beside the data, must not mean listings without end.
+            took = min(time.monotonic() - began, _LONGEST_WAIT_AFTER_A_FAILURE)
+            await asyncio.sleep(rest := min(pause, max(took, _SHORTEST_REST)))
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._stirred.wait(), pause)
+                await asyncio.wait_for(self._stirred.wait(), pause - rest)
 
     async def _refresh(self, seen: str) -> bool:
-        """False if it gave way to a job that wants the same data."""
+        """False if it gave way to a job that wants the same data, or its space."""
         mirror, resources = self.mirror, self._resources
         request = Request(self._location, self._options, resources.own_credentials())
         mirror.state = "refreshing"
@@ -111,6 +126,10 @@ class _Keeper:
             if running.cancelled():
                 return False
             tree = running.result().tree
+        # Else a source that changes all day leaves thousands of versions that no job has seen.
+        for old in resources.shelf.versions(tree.header.dataset)[2:]:
+            if old.used == old.header.created:
+                resources.space.evict(old)
         mirror.state, mirror.error, mirror.refreshed = "fresh", None, moment(time.time())
         mirror.version, mirror.path = tree.header.version, tree.path
         return True
@@ -122,6 +141,7 @@ class Mirrors:
         self._path = str(resources.settings.root / MIRRORS)
         self._keepers: dict[str, _Keeper] = {}
         self._turn = asyncio.Lock()
+        self._saving: asyncio.Task[None] | None = None
         for fields in self._load():
             keeper = _Keeper(fields, False, resources)
             self._keepers[keeper.mirror.id] = keeper
@@ -163,6 +183,9 @@ class Mirrors:
         return mirror
 
     async def close(self) -> None:
+        if self._saving and self._saving.cancel():
+            with contextlib.suppress(OSError):
+                await self._save(self._keepers)
         for keeper in self._keepers.values():
             await keeper.stop()
 
@@ -175,6 +198,28 @@ class Mirrors:
             )
         keepers = {other: keeper for other, keeper in self._keepers.items() if other != name}
         keepers |= {name: new} if new else {}
+        try:
+            await self._save(keepers)
+        except OSError as error:
+            # Removing a mirror is how its space is got back, so a full disk must not prevent it.
+            if new or explain(error).code != "no_space":
+                raise
+            if self._saving is None or self._saving.done():
+                self._saving = asyncio.create_task(self._save_once_there_is_room())
+        self._keepers = keepers
+        if old:
+            await old.stop()
+        if new:
+            new.start()
+
+    async def _save_once_there_is_room(self) -> None:
+        while True:
+            await asyncio.sleep(_SHORTEST_PERIOD)
+            async with self._turn:
+                with contextlib.suppress(OSError):
+                    return await self._save(self._keepers)
+
+    async def _save(self, keepers: dict[str, _Keeper]) -> None:
         stored = [
             {"source": m.source, "every": m.every, "settle": m.settle, **m.options}
             for m in (keeper.mirror for keeper in keepers.values())
@@ -182,11 +227,6 @@ class Mirrors:
         ]
         save = self._resources.shelf.disk.save
         await asyncio.to_thread(save, self._path, json.dumps(stored, indent=1).encode())
-        self._keepers = keepers
-        if old:
-            await old.stop()
-        if new:
-            new.start()
 
     def _load(self) -> list[dict[str, Any]]:
         try:

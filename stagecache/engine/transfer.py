@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from stagecache.engine.messages import Fetched, Need, Order, Setbacks, Unchanged
+from stagecache.engine.metering import Meter
 from stagecache.engine.pool import Crew, Worker
 from stagecache.engine.resources import Resources
 from stagecache.engine.sharing import Ticket
@@ -39,6 +40,7 @@ class Transfer:
         self._order, self._resources = order, resources
         self._ticket, self._claim, self._tally = ticket, claim, tally
         self._background = order.settled is not None
+        self._meter = Meter(resources.bandwidth, self._background)
         self.need: Need | None = None
         self.damage: dict[str, Damage] = {}
         self._done = Fetched()
@@ -49,7 +51,7 @@ class Transfer:
     async def run(self, crew: Crew) -> Unchanged | Setbacks:
         self._crew, self._lead = crew, await crew.lead()
         self._lead.channel.target = self
-        self._claim.begin_pass()
+        self._resources.space.begin_pass(self._claim)
         self._tasks = Tasks(self._work(self._lead))
         try:
             await self._tasks.join()
@@ -96,7 +98,7 @@ class Transfer:
                 await self._resources.space.reserve(claim, grown)
 
     async def permit(self, size: int) -> None:
-        await self._resources.bandwidth.permit(size, self._background)
+        await self._meter.permit(size)
 
     async def inspected(self, tree: str, damage: Damage) -> None:
         if known := self._resources.shelf.trees.get(tree):

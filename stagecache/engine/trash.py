@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from stagecache.store.cost import Cost
 from stagecache.store.inspection import is_untouched, own_changes
@@ -15,23 +15,35 @@ log = logging.getLogger(__name__)
 
 
 class Trash:
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
-        self._pending: dict[asyncio.Task[None], Cost] = {}
+    def __init__(self, shelf: Shelf, on_deleted: Callable[[], None]) -> None:
+        self._shelf, self._on_deleted = shelf, on_deleted
+        self._pending: dict[asyncio.Task[None], Cost | None] = {}
         self._turn = asyncio.Lock()
         for path in shelf.trash():
-            self.add(path, Cost())
+            self.add(path, None)
 
     @property
     def cost(self) -> Cost:
-        """At most this is still on disk."""
-        return sum(self._pending.values(), Cost())
+        """At most this is still on disk, if all is counted."""
+        return sum(filter(None, self._pending.values()), Cost())
 
-    def add(self, path: str, cost: Cost, relatives: Sequence[Tree] = ()) -> None:
+    @property
+    def is_counted(self) -> bool:
+        return None not in self._pending.values()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._pending
+
+    def add(self, path: str, cost: Cost | None, relatives: Sequence[Tree] = ()) -> None:
         """`relatives` are the trees that may share files with it."""
         task = asyncio.create_task(self._delete(path, relatives))
         self._pending[task] = cost
-        task.add_done_callback(self._pending.pop)
+        task.add_done_callback(self._forget)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        if self._pending.pop(task) != Cost():
+            self._on_deleted()
 
     async def emptied(self) -> None:
         while self._pending:

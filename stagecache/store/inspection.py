@@ -107,9 +107,20 @@ def inspect(tree: Tree) -> Damage:
                 if fault := fault_of(path, record, 0):
                     damage.paths[record.path] = fault
         _inspect_folders(tree, children, damage)
-    except BrokenManifest:
+        is_suspect = tree.damaged or os.lstat(tree.manifest).st_ctime_ns > tree.checked_ns
+        if is_suspect and not _matches_its_version(tree):
+            return Damage({MANIFEST: "changed"}, broken_manifest=True)
+    except (BrokenManifest, FileNotFoundError):
         return Damage({MANIFEST: "unreadable"}, broken_manifest=True)
     return damage
+
+
+def _matches_its_version(tree: Tree) -> bool:
+    records = (record for _, record in read_records(tree))
+    try:
+        return version_of(records, tree.header.empty_folders) == tree.header.version
+    except ValueError:
+        return False
 
 
 def _inspect_folders(tree: Tree, children: Counter[str], damage: Damage) -> None:
@@ -142,12 +153,7 @@ def reread(tree: Tree, disk: Disk) -> Damage:
     damage = inspect(tree)
     if damage.broken_manifest:
         return damage
-    records = (record for _, record in read_records(tree))
-    try:
-        intact = version_of(records, tree.header.empty_folders) == tree.header.version
-    except ValueError:
-        intact = False
-    if not intact:
+    if not _matches_its_version(tree):
         return Damage({MANIFEST: "changed"}, broken_manifest=True)
 
     def check(batch: list[Record]) -> None:
@@ -156,7 +162,7 @@ def reread(tree: Tree, disk: Disk) -> Damage:
             if record.path not in damage.paths and (fault := fault_of(path, record, 0)):
                 damage.paths[record.path] = fault
                 # Rot leaves no trace in the times. A new ctime warns every tree with this inode.
-                if fault == "changed":
+                with contextlib.suppress(OSError):
                     disk.chmod(path, 0o444)
 
     with ThreadPoolExecutor(4) as threads:

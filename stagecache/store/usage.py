@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Iterable
 
 from stagecache.store.cost import Cost, blocks
@@ -60,11 +61,14 @@ def measure_family(trees: list[Tree]) -> Shares:
 def measure_folder(top: str) -> Cost:
     """What deleting a folder would free."""
     size = inodes = 0
+    links: Counter[int] = Counter()
     for folder, _, files in os.walk(top):
         for path in (folder, *(f"{folder}/{name}" for name in files)):
             with contextlib.suppress(OSError):
                 info = os.lstat(path)
-                if path is folder or info.st_nlink == 1:
+                if info.st_nlink > 1:
+                    links[info.st_ino] += 1
+                if path is folder or info.st_nlink in (1, links[info.st_ino]):
                     size += info.st_blocks * 512
                     inodes += 1
     return Cost(size, inodes)

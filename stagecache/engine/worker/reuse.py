@@ -63,7 +63,8 @@ class Reuse:
         found = self._index.find([proof for some in proofs for proof in some]) if files else {}
         rest = []
         for file, some in zip(files, proofs, strict=True):
-            if hit := next((found[proof] for proof in some if proof in found), None):
+            hits = (found[proof] for proof in some if proof in found)
+            if hit := next((hit for hit in hits if self._can_lend(*hit)), None):
                 tree, record = hit
                 renamed = msgspec.structs.replace(
                     record, path=file.path, tag=file.tag, content=file.content, ref=file.ref
@@ -82,9 +83,15 @@ class Reuse:
         record = self._manifest.at(offset)
         if not self._repair and not record.is_copy_of(file):
             return False
+        if not self._can_lend(self._base, record):
+            return False
         self.from_base.append(offset)
         self._borrow(self._base, record)
         return True
+
+    def _can_lend(self, tree: Tree, record: Record) -> bool:
+        """A real pass finds out when it links, having looked at the whole tree."""
+        return not self._dry or not fault_of(f"{tree.data}/{record.path}", record, tree.checked_ns)
 
     def _borrow(self, tree: Tree, record: Record) -> None:
         name, borrowed = tree.name, self._need.borrowed
@@ -133,7 +140,9 @@ class Reuse:
     def _link(self, tree: Tree, path: str, record: Record, damage: Damage | None) -> bool:
         source = f"{tree.data}/{path}"
         if damage is None or damage.broken_manifest:
-            if fault_of(source, record, tree.checked_ns):
+            # The record itself may be what is wrong, and then only the bytes can tell.
+            is_doubtful = tree.damaged or damage is not None
+            if fault_of(source, record, 0 if is_doubtful else tree.checked_ns):
                 return False
         elif path in damage.paths:
             return False

@@ -1,0 +1,204 @@
+"""Passes over a source, repeated until one ends in a tree."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from blake3 import blake3
+
+from stagecache.engine.channel import PeerLost
+from stagecache.engine.messages import NamesDropped, Need, Order, Unchanged
+from stagecache.engine.pool import Crew, Worker
+from stagecache.engine.publishing import publish
+from stagecache.engine.resources import Request, Resources
+from stagecache.engine.sharing import BulkLaneFull, Ticket
+from stagecache.engine.space import Claim
+from stagecache.engine.transfer import Tally, Transfer
+from stagecache.errors import StagecacheError
+from stagecache.model import Notice
+from stagecache.sources.protocol import changed
+from stagecache.store.inspection import Damage
+from stagecache.store.manifest import Tree
+from stagecache.units import format_duration
+
+T = TypeVar("T")
+
+_MOST_PASSES = 5
+_MOST_PASSES_OF_A_REPAIR = 2  # It lists nothing anew, so waiting does not help.
+_MOST_LOST_WORKERS = 5
+_MOST_ENDPOINTS = 10_000
+_SLOW_REVALIDATION = 10.0
+
+
+@dataclass
+class Result:
+    tree: Tree
+    warnings: list[Notice]
+    stale: bool = False
+
+
+class Replaced(Exception):
+    """The tree under repair was evicted, or another job has repaired it."""
+
+
+class Passes:
+    """One job's work in the workers. Call `identify` first."""
+
+    def __init__(self, request: Request, resources: Resources, settled: str | None) -> None:
+        self._request, self._resources, self._settled = request, resources, settled
+        self._options, self._shelf = request.options, resources.shelf
+        self._ticket = Ticket(resources.lanes, background=settled is not None)
+        self._crew = Crew(resources.pool, request.credentials)
+        self.keep = contextlib.ExitStack()  # Holds the results against eviction.
+        self.damage = Damage()
+        self.tally = Tally()
+
+    async def identify(self) -> str:
+        """Returns the dataset's id."""
+        location, endpoints = self._request.location, self._resources.endpoints
+        asked = (location.identity, self._request.credentials.fingerprint)
+        if len(endpoints) > _MOST_ENDPOINTS:
+            endpoints.clear()
+        if asked not in endpoints:
+            endpoints[asked] = await self._with_lead(lambda lead: lead.does.endpoint(location))
+        self._endpoint = endpoints[asked]
+        self._dataset = _name(self._endpoint, location.identity, self._options.shape())
+        # Without on-bad, so that a failed attempt's files serve the one that skips.
+        self._key = _name(self._endpoint, location.identity, self._options.filters())
+        return self._dataset
+
+    def new_claim(self) -> Claim:
+        return Claim(self._key, self._dataset, self._request.location.name)
+
+    async def inspect(self, tree: Tree) -> Damage:
+        async def look(lead: Worker) -> Damage:
+            self.tally.state = "checking"
+            return await lead.does.inspect(tree)
+
+        with self._shelf.using(tree):
+            damage = await self._with_lead(look)
+        self._shelf.note(tree, damage)
+        if damage.paths:
+            self.damage = damage
+        return damage
+
+    async def plan(self, repair: Tree | None) -> Need:
+        order = replace(self._order(repair), dry=True)
+        try:
+            return await self._with_lead(lambda lead: lead.does.plan(order))
+        except NamesDropped as signal:
+            order = replace(order, dropped=signal.names)
+            return await self._with_lead(lambda lead: lead.does.plan(order))
+
+    async def build(self, repair: Tree | None) -> Result:
+        claim, task = self.new_claim(), asyncio.current_task()
+        claim.give_way = task.cancel if task and self._settled is not None else None
+        self.tally.state = "queued"
+        async with (
+            self._resources.turns.take(self._key, claim.give_way),
+            self._resources.space.claim(claim),
+        ):
+            self._learnt: dict[str, Any] = {}
+            setbacks = full_disks = 0
+            while True:
+                try:
+                    return await self._with_lead(lambda lead: self._pass(lead, claim, repair))
+                except NamesDropped as signal:
+                    self._learnt["dropped"] = signal.names
+                except BulkLaneFull:
+                    self.tally.state = "queued"
+                except StagecacheError as error:
+                    if error.code == "no_space" and not error.details and not full_disks:
+                        full_disks += 1  # Someone else filled the disk: reserve anew.
+                        continue
+                    if error.code == "internal":
+                        self._expect_on_the_shelf(repair)  # Its manifest may have gone mid-pass.
+                    setbacks += 1
+                    most = _MOST_PASSES_OF_A_REPAIR if repair else _MOST_PASSES
+                    if error.code != "source_changed" or setbacks >= most:
+                        raise
+                    await asyncio.sleep(0.05 * 2**setbacks)
+
+    def _order(self, repair: Tree | None) -> Order:
+        resources = self._resources
+        base = repair or next(iter(self._shelf.versions(self._dataset)), None)
+        return Order(
+            location=self._request.location,
+            options=self._options,
+            settings=resources.settings,
+            dataset=self._dataset,
+            endpoint=self._endpoint,
+            workspace=self._shelf.workspace(self._key),
+            trees=[*self._shelf.trees.values()],
+            base=base,
+            repair=repair is not None,
+            metered=self._settled is not None or resources.bandwidth.limit is not None,
+            mounts=tuple(base.header.mounts) if base else (),
+            settled=self._settled,
+        )
+
+    def _expect_on_the_shelf(self, repair: Tree | None) -> None:
+        if repair and self._shelf.trees.get(repair.name) is not repair:
+            raise Replaced
+
+    async def _pass(self, lead: Worker, claim: Claim, repair: Tree | None) -> Result:
+        self._expect_on_the_shelf(repair)
+        began = time.time()
+        order = replace(self._order(repair), **self._learnt)
+        transfer = Transfer(order, self._resources, self._ticket, claim, self.tally)
+        self.tally.state = "listing"
+        try:
+            outcome = await transfer.run(self._crew)
+        finally:
+            if transfer.need:
+                self._learnt |= {"contacted": True, "mounts": transfer.need.mounts}
+            if order.base and (damage := transfer.damage.get(order.base.name)) and damage.paths:
+                self.damage = damage
+        if isinstance(outcome, Unchanged):
+            return self._confirm(order, outcome, began)
+        if outcome.changed:
+            raise changed(outcome.changed[0])
+        self.tally.state = "checking"
+        header = await lead.does.seal(outcome)
+        if header is None:
+            raise changed("the cache's own work folder")
+        tree = await publish(header, claim, lead, self._resources, self.keep)
+        self._resources.index_soon(self._request.credentials)
+        return Result(tree, tree.header.warnings)
+
+    def _confirm(self, order: Order, outcome: Unchanged, began: float) -> Result:
+        tree = order.base
+        if tree is None or self._shelf.trees.get(tree.name) is not tree:
+            raise changed("the cached copy")  # Evicted while it was compared.
+        self.keep.enter_context(self._shelf.using(tree))
+        if not order.repair:
+            tree.validated = began
+        if (took := time.time() - began) > _SLOW_REVALIDATION and not order.repair:
+            message = (
+                f"Finding that nothing had changed took {format_duration(took)}. "
+                "With --max-age 1h, requests within an hour of a check skip it."
+            )
+            outcome.warnings.append(Notice("slow_revalidation", message))
+        return Result(tree, outcome.warnings)
+
+    async def _with_lead(self, work: Callable[[Worker], Awaitable[T]]) -> T:
+        for _ in range(_MOST_LOST_WORKERS):
+            async with self._ticket:
+                with contextlib.suppress(PeerLost), self._crew:
+                    return await work(await self._crew.lead())
+        raise StagecacheError(
+            "internal",
+            "The worker processes keep dying.",
+            "Check that the node has memory to spare, and read the daemon's log.",
+            retryable=True,
+        )
+
+
+def _name(endpoint: str, source: str, options: dict[str, Any]) -> str:
+    return blake3(json.dumps([endpoint, source, options], sort_keys=True).encode()).hexdigest(6)
