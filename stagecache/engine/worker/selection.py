@@ -42,6 +42,7 @@ class Selection:
         self.single_file: str | None = None
         self.problems: list[Problem] = []
         self.clashes: set[str] = set()
+        self._notices: dict[str, list[str]] = {}  # The source's own, by code.
         self._junk: set[str] = set()
         self._maybe_empty: set[str] = set()
         self._filtered: set[str] = set()  # Folders above what a filter left out.
@@ -65,6 +66,8 @@ class Selection:
                     self.problems.append(Problem(f"{folder}/", fault, "name_conflict"))
                 else:
                     self._maybe_empty.add(folder)
+        for notice in page.notices:
+            self._notices.setdefault(notice.code, []).append(notice.message)
         self.leave_out(p for p in page.problems if self._wants(p.path))
         admitted = [f for f in page.files if self._wants(f.path, page.single_file) and self._add(f)]
         if page.single_file and admitted:
@@ -196,6 +199,10 @@ class Selection:
 
     def warnings(self, empty_folders: Sequence[str]) -> list[Notice]:
         notices = []
+        for code, messages in sorted(self._notices.items()):
+            first, *others = sorted(set(messages))
+            more = f" And {len(others):,} more of this kind." if others else ""
+            notices.append(Notice(code, first + more))
         if self._junk:
             junk = f"{count(len(self._junk), 'junk item')}: {name_some(sorted(self._junk), 3)}"
             notices.append(Notice("junk_left_out", f"Left out {junk}. --keep-junk keeps them."))
