@@ -14,6 +14,7 @@ from typing import Any
 import platformdirs
 
 from stagecache.errors import invalid
+from stagecache.location import absolute_path
 from stagecache.mounts import file_system, is_network
 from stagecache.options import suggest
 from stagecache.remotes import Remote, parse_remotes
@@ -67,13 +68,17 @@ def load_settings(config: str | os.PathLike[str] | None = None, **flags: object)
     given = {name: (value, f"{name} in {path}") for name, value in table.items()}
     if path and isinstance(table.get("root"), str):
         root = os.path.expanduser(os.path.expandvars(table["root"]))
-        given["root"] = (os.path.join(path.parent, root), f"root in {path}")
+        if "://" not in root and root.strip():
+            root = os.path.join(path.parent, root)
+        given["root"] = (root, f"root in {path}")
     for name in _PARSERS:
         variable = f"STAGECACHE_{name.upper()}"
         if os.environ.get(variable):
             given[name] = (os.environ[variable], variable)
         if flags.get(name) is not None:
             given[name] = (flags[name], f"--{name.replace('_', '-')}")
+    if path and given.get("root", ("", ""))[1] == f"root in {path}":
+        _expect_variables_set(str(table["root"]), path)
     for name, (value, origin) in given.items():
         try:
             values[name] = _PARSERS[name](value)
@@ -85,9 +90,18 @@ def load_settings(config: str | os.PathLike[str] | None = None, **flags: object)
     return Settings(config=path, **values)
 
 
+def _expect_variables_set(root: str, config: Path) -> None:
+    for name in re.findall(r"\$\{?(\w+)", root):
+        if not os.environ.get(name):
+            raise invalid(
+                f"root in {config} uses ${name}, which is not set.",
+                "Set it, or name another folder with STAGECACHE_ROOT.",
+            )
+
+
 def _find_config(named: str | os.PathLike[str] | None) -> Path | None:
     if named:
-        return Path(os.path.abspath(os.path.expanduser(named)))
+        return Path(absolute_path(os.fspath(named)))
     folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     usual = Path(folder, "stagecache", "config.toml")
     return usual if os.path.exists(usual) else None
@@ -145,9 +159,9 @@ def _can_own(root: Path) -> bool:
 
 
 def _root(value: object) -> Path:
-    if not isinstance(value, str) or "://" in value or "\0" in value:
+    if not isinstance(value, str) or not value.strip() or "://" in value or "\0" in value:
         raise ValueError("a folder on a local disk")
-    return Path(os.path.realpath(os.path.expanduser(value)))
+    return Path(os.path.realpath(absolute_path(value)))
 
 
 def _quota(value: object) -> Quota:

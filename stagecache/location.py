@@ -41,9 +41,21 @@ def absolute(source: str | os.PathLike[str]) -> str:
     text = _tidy(os.fspath(source))
     if not text or _SCHEME.match(text):
         return text
+    return absolute_path(text)
+
+
+def absolute_path(text: str) -> str:
     path = os.path.expanduser(text)
-    # After a link, ".." is not the folder that the text suggests.
-    return os.path.realpath(path) if ".." in path.split("/") else os.path.abspath(path)
+    try:
+        # After a link, ".." is not the folder that the text suggests.
+        if upward := re.fullmatch(r"((?:.*/)?\.\.)(/.*)?", path, re.DOTALL):
+            path = os.path.realpath(upward[1]).rstrip("/") + (upward[2] or "/")
+        return os.path.abspath(path)
+    except FileNotFoundError:
+        raise invalid(
+            f"{text} is relative to a working folder that has been deleted.",
+            "Change to another folder, or give an absolute path.",
+        ) from None
 
 
 def parse_location(source: object) -> Location:
@@ -78,7 +90,7 @@ def _parse(text: str) -> Location:
         if not urlsplit(url).hostname or urlsplit(url).port == 0:
             raise ValueError
         url = url.partition("#")[0]
-    elif not url.endswith(":///"):
+    elif not url.endswith((":///", "://")):
         url = url.removesuffix("/")
     return _without_secrets(scheme, url)
 

@@ -45,6 +45,11 @@ def parse_options(given: Mapping[str, object]) -> Options:
     values: dict[str, Any] = {}
     for spelling, value in given.items():
         name = spelling.replace("-", "_")
+        if name in ("link", "lock", "copy_to"):
+            raise invalid(
+                f"The option {spelling!r} writes with the caller's rights, so only a client can.",
+                "Use the command line, or pass it to stagecache.stage() spelled with '_'.",
+            )
         if name not in _PARSERS:
             raise invalid(f"There is no option {spelling[:80]!r}.", suggest(name, _PARSERS))
         if value is None:

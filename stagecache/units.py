@@ -36,7 +36,7 @@ def parse_duration(value: object) -> float:
 def parse_size(value: object) -> int:
     """Bytes, from a number of them or from text such as `500GB` (decimal) and `2TiB` (binary)."""
     match = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgtp])(i?))?b?", str(value).strip().lower())
-    if not match:
+    if not match or len(match[1]) > 64:
         raise ValueError("a size such as 500GB or 2TiB")
     number, prefix, binary = match.groups()
     power = "kmgtp".index(prefix) + 1 if prefix else 0

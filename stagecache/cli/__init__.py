@@ -13,7 +13,7 @@ from stagecache._release import RELEASE
 from stagecache.cli import cache, daemon, mirrors, staging
 from stagecache.cli.output import print_json
 from stagecache.client.progress import say
-from stagecache.errors import StagecacheError, invalid, to_info
+from stagecache.errors import StagecacheError, explain, invalid, to_info
 from stagecache.model import Refusal
 
 
@@ -37,22 +37,37 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")
     try:
-        status = commands.main(prog_name="stagecache", standalone_mode=False)
-        sys.stdout.flush()
+        status = _run_command()
+        print(end="", flush=True)
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):
+            say(f"Error: cannot write the output: {error.strerror}.")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        status = 1
+    sys.exit(status)
+
+
+def _run_command() -> int:
+    try:
+        return commands.main(prog_name="stagecache", standalone_mode=False) or 0
     except click.UsageError as error:
         error.show()
         _report_as_json(invalid(error.format_message(), "See `stagecache --help`."))
-        status = 2
-    except StagecacheError as error:
-        say(f"Error ({error.code}): {error}")
-        _report_as_json(error)
-        status = 2 if error.code == "invalid_request" else 1
+        return 2
     except (click.Abort, KeyboardInterrupt):
-        status = 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        status = 1
-    sys.exit(status or 0)
+        return 130
+    except StagecacheError as error:
+        return _report(error)
+    except OSError as error:
+        if error.filename is None:  # Writing to stdout, which can take no report either.
+            raise
+        return _report(explain(error))
+
+
+def _report(error: StagecacheError) -> int:
+    say(f"Error ({error.code}): {error}")
+    _report_as_json(error)
+    return 2 if error.code == "invalid_request" else 1
 
 
 def _report_as_json(error: StagecacheError) -> None:

@@ -105,7 +105,7 @@ def _change(daemon: Daemon, method: str, route: str, done: str, as_json: bool) -
 @json_flag
 @with_daemon
 def pin(daemon: Daemon, target: str, as_json: bool) -> None:
-    """Hold TARGET until it is unpinned: its current version, or the one at a path."""
+    """Hold TARGET until it is unpinned. A path means that version; otherwise the current."""
     _change(daemon, "PUT", f"{one_matching(daemon, target)}/pin", "Pinned", as_json)
 
 
@@ -123,7 +123,7 @@ def unpin(daemon: Daemon, target: str, as_json: bool) -> None:
 @json_flag
 @with_daemon
 def evict(daemon: Daemon, target: str, as_json: bool) -> None:
-    """Delete TARGET from the cache, unless it is held: every version, or the one at a path."""
+    """Delete TARGET unless it is held. A path means one version; otherwise all go."""
     _change(daemon, "DELETE", one_matching(daemon, target), "Evicted", as_json)
 
 

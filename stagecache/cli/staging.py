@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 import signal
 import socket
-import sys
 from dataclasses import replace
 from typing import Any
 
@@ -21,13 +21,25 @@ from stagecache.client.progress import say
 from stagecache.client.requesting import new_name, request_for, submit
 from stagecache.errors import StagecacheError, from_info, invalid, to_info
 from stagecache.location import parse_location
-from stagecache.model import Plan, Staging, local_time
+from stagecache.model import ENDED, Plan, Staging, local_time
 from stagecache.units import count, format_size
 
 _PLACES = ("link", "lock", "copy_to")
+_RUN_HINT = "Example: stagecache run SOURCE -- python train.py --data {}"
 
 
-@click.command()
+class _RunCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Without the dashes, a --config or --version meant for COMMAND would be taken as ours."""
+        command = tuple(args[args.index("--") + 1 :]) if "--" in args else ()
+        if command or {"-h", "--help"} & {*args}:
+            rest = super().parse_args(ctx, args)
+            if ctx.params["command"] == command:
+                return rest
+        raise click.UsageError(f"Expected a source, then --, then a command. {_RUN_HINT}", ctx)
+
+
+@click.command(cls=_RunCommand)
 @click.argument("source")
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
 @tree_flags
@@ -41,30 +53,32 @@ def run(daemon: Daemon, source: str, command: tuple[str, ...], **flags: Any) -> 
     {} in COMMAND and $STAGECACHE_PATH are the path; $STAGECACHE_VERSION is the version.
     """
     if "{}" not in command[0] and not shutil.which(command[0]):
-        return _cannot_run(command[0], found=os.path.exists(command[0]))
+        found = "/" in command[0] and os.path.exists(command[0])
+        return _cannot_run(command[0], errno.EACCES if found else errno.ENOENT)
     staging, lease = _obtain(_obtainer(daemon, source, flags), for_job=True)
     path = staging.path or ""
     words = [word.replace("{}", path) for word in command]
     os.environ.update(STAGECACHE_PATH=path, STAGECACHE_VERSION=staging.version or "")
     if lease:
         lease.pass_on()
-    for number in (
-        signal.SIGPIPE,
-        signal.SIGXFSZ,
-    ):  # Python ignores these, and exec would keep that.
+    # Python ignores these, and exec would keep that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    sys.stdout.flush()
     try:
         os.execvp(words[0], words)
     except OSError as error:
-        return _cannot_run(words[0], found=not isinstance(error, FileNotFoundError))
+        return _cannot_run(words[0], error.errno or 0)
 
 
-def _cannot_run(program: str, found: bool) -> int:
-    reason = "it is not executable" if found else "there is no such program"
-    say(f"Error: cannot run {program!r}: {reason}.")
-    say("Write the command after --, as in: stagecache run SOURCE -- python train.py --data {}")
-    return 126 if found else 127
+def _cannot_run(program: str, number: int) -> int:
+    reasons = {
+        errno.ENOENT: "there is no such program",
+        errno.EACCES: "it is not executable",
+        errno.ENOEXEC: "it is no program, and has no #! line",
+    }
+    say(f"Error: cannot run {program!r}: {reasons.get(number, os.strerror(number))}.")
+    say(_RUN_HINT)
+    return 127 if number == errno.ENOENT else 126
 
 
 @click.command()
@@ -88,12 +102,12 @@ def stage(daemon: Daemon, source: str, no_wait: bool, as_json: bool, **flags: An
         print_json(failed(obtainer.staging, obtainer.request["source"], error))
         return 2 if error.code == "invalid_request" else 1
     except KeyboardInterrupt:
-        if as_json and obtainer.staging:
-            print_json(obtainer.staging)
+        if as_json:
+            known = obtainer.staging
+            going_on = known and known.state not in ENDED
+            stopped = StagecacheError("cancelled", "Interrupted.", "Run it again to go on.")
+            print_json(known if going_on else failed(known, obtainer.request["source"], stopped))
         raise
-    if staging.lease and not no_wait:
-        ends, name = local_time(staging.lease.expires), staging.lease.id
-        say(f"Held until {ends}, or until `stagecache release {name}`.")
     if as_json:
         print_json(staging)
     else:
@@ -144,19 +158,29 @@ def _obtainer(daemon: Daemon, source: str, flags: dict[str, Any]) -> Obtainer:
 def _start(obtainer: Obtainer) -> Staging:
     if any(getattr(obtainer, name) for name in _PLACES):
         raise invalid("--link, --lock and --copy-to need the finished tree.", "Drop --no-wait.")
-    return submit(obtainer.daemon, obtainer.request, new_name(), wait=0)
+    staging = submit(obtainer.daemon, obtainer.request, new_name(), wait=0)
+    if staging.error:
+        obtainer.staging = staging
+        raise from_info(staging.error)
+    say(f"Staging in the background; `stagecache status {staging.id}` shows how it goes.")
+    return staging
 
 
 def _obtain(obtainer: Obtainer, for_job: bool) -> tuple[Staging, JobLease | None]:
     try:
         staging, lease = obtainer.obtain(for_job)
     except KeyboardInterrupt:
-        name = obtainer.staging.id if obtainer.staging else "ID"
-        say(f"\nThe staging goes on in the daemon. `stagecache cancel {name}` ends it.")
+        if (known := obtainer.staging) is None:
+            say("\nIf the daemon got the request, the staging goes on: see `stagecache status`.")
+        elif known.state not in ENDED:
+            say(f"\nThe staging goes on in the daemon. `stagecache cancel {known.id}` ends it.")
         raise
     fetched = _size(staging.fetched_files, staging.fetched_bytes)
     how = f"fetched {fetched}" if staging.fetched_files else "from the cache"
     say(f"Ready: {_size(staging.files, staging.bytes)}; {how}.")
+    if staging.lease:
+        ends, name = local_time(staging.lease.expires), staging.lease.id
+        say(f"Held until {ends}, or until `stagecache release {name}`.")
     return staging, lease
 
 

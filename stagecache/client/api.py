@@ -106,7 +106,7 @@ def stage(
     `hold` adds a timed lease that outlives the process. The other options are those of the
     command line: see `stagecache stage --help`.
     """
-    options = {
+    options: dict[str, object] = {
         "include": include,
         "exclude": exclude,
         "keep_junk": keep_junk,
@@ -116,7 +116,8 @@ def stage(
         "version": version,
         "hold": hold.total_seconds() if isinstance(hold, timedelta) else hold,
     }
-    parse_options(options | unknown)
+    options |= unknown  # It may hold known options, spelled with dashes.
+    parse_options(options)
     daemon = connect()
     obtainer = Obtainer(daemon, request_for(source, options), link, lock, copy_to, progress)
     staging, lease = obtainer.obtain(for_job=True)

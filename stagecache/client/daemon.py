@@ -55,14 +55,19 @@ class Daemon:
         restart = f"The daemon is of release {release}, and this client of {RELEASE}: "
         restart += "restart it with `stagecache stop`." if self.is_local else "upgrade the older."
         if headers.get(layout.PROTOCOL_HEADER) != str(layout.PROTOCOL):
-            raise StagecacheError("daemon_unavailable", "The daemon is of another kind.", restart)
-        document = json.loads(text)
-        if document.keys() == {"error"}:
+            message = "The daemon speaks another protocol than this client."
+            raise StagecacheError("daemon_unavailable", message, restart, retryable=False)
+        try:
+            document = msgspec.convert(json.loads(text), dict[str, Any])
+            if document.keys() != {"error"}:
+                return msgspec.convert(document, kind)
             error = from_info(msgspec.convert(document["error"], ErrorInfo))
-            if error.code == "invalid_request" and release != RELEASE:
-                error.hint += f" {restart}"
-            raise error
-        return msgspec.convert(document, kind)
+        except (ValueError, msgspec.ValidationError):
+            message = "This client does not understand the daemon's reply."
+            raise StagecacheError("daemon_unavailable", message, restart, retryable=False) from None
+        if error.code == "invalid_request" and release != RELEASE:
+            error.hint += f" {restart}"
+        raise error
 
     def call_as_user(self, kind: type[T], route: str, request: object = None, **more: object) -> T:
         """POST with the caller's present credentials, if there is a socket to carry them."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import stat
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ class _Locked:
 class LockFile:
     def __init__(self, path: Path, request: dict[str, Any]) -> None:
         """Adds the recorded version to the request."""
-        self._path = path
+        self._path = path = Path(os.path.realpath(path))  # A link to it stays a link.
         options = parse_options({k: v for k, v in request.items() if k != "source"})
         self._options = options.shape()
         locked = self._read()
@@ -48,37 +49,51 @@ class LockFile:
         request["version"] = locked.version
 
     def record(self, staging: Staging) -> None:
-        locked = self._read()
-        if locked is None:
-            text = json.dumps(
-                asdict(_Locked(_FORMAT, staging.source, self._options, staging.version or "")),
-                indent=2,
-            )
-            draft = self._path.with_name(f".{self._path.name}.{os.urandom(4).hex()}")
-            try:
-                with open(draft, "x") as file:
-                    print(text, file=file, flush=True)
-                    os.fsync(file.fileno())
-                draft.replace(self._path)
-            finally:
-                draft.unlink(missing_ok=True)
-        elif locked.version != staging.version:
+        if self._read() is None:
+            self._create(_Locked(_FORMAT, staging.source, self._options, staging.version or ""))
+        if (locked := self._read()) and locked.version != staging.version:
             raise StagecacheError(
                 "version_mismatch",
                 f"Meanwhile another job has locked {locked.version} in {self._path}.",
                 "Run it again to get that version.",
             )
 
+    def _create(self, locked: _Locked) -> None:
+        draft = self._path.with_name(f".stagecache-lock-{os.urandom(4).hex()}")
+        try:
+            with open(draft, "x") as file:
+                print(json.dumps(asdict(locked), indent=2), file=file, flush=True)
+                os.fsync(file.fileno())
+            try:
+                os.link(draft, self._path)  # Of jobs that start together, the first wins.
+            except OSError:
+                if self._read() is None:  # It is blank, or the file system has no hard links.
+                    draft.replace(self._path)
+        finally:
+            draft.unlink(missing_ok=True)
+
     def _read(self) -> _Locked | None:
         try:
+            if not stat.S_ISREG(self._path.stat().st_mode):  # It would be replaced by a file.
+                raise ValueError("it is not a regular file")
             with open(self._path, "rb") as file:
                 text = file.read(_LARGEST)
             locked = msgspec.convert(json.loads(text), _Locked) if text.strip() else None
+            if locked and locked.format == _FORMAT:
+                locked.version = parse_options({"version": locked.version}).version or ""
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, RecursionError, msgspec.ValidationError):
+        except (
+            OSError,
+            ValueError,
+            RecursionError,
+            msgspec.ValidationError,
+            StagecacheError,
+        ) as error:
+            reason = getattr(error, "message", None) or getattr(error, "strerror", None) or error
             raise invalid(
-                f"{self._path} exists, and is no lock file that stagecache can read.",
+                f"{self._path} exists, and is no lock file that stagecache can read: "
+                f"{str(reason).rstrip('.')}.",
                 "Name another file, or delete this one to lock anew.",
             ) from None
         if locked and locked.format != _FORMAT:

@@ -17,6 +17,7 @@ from stagecache.client.lockfile import LockFile
 from stagecache.client.progress import ProgressDisplay, say
 from stagecache.client.requesting import follow
 from stagecache.errors import StagecacheError, from_info, invalid
+from stagecache.location import absolute_path, parse_location
 from stagecache.model import Staging
 from stagecache.options import parse_options
 
@@ -40,17 +41,21 @@ class Obtainer:
     def obtain(self, for_job: bool) -> tuple[Staging, JobLease | None]:
         """A job gets a lease of its own, and a timed one only if `hold` asks for it."""
         link, lock, copy_to = map(_path, (self.link, self.lock, self.copy_to))
+        source = parse_location(self.request["source"])
+        for place in filter(None, (link and link.parent, lock, copy_to)):
+            placing.expect_outside(place, self.daemon.settings.root, source)
         if link:
-            placing.expect_outside(link.parent, self.daemon.settings.root)
             placing.expect_linkable(link)
         if copy_to:
-            placing.expect_outside(copy_to, self.daemon.settings.root)
+            placing.expect_folder(copy_to)
         lock_file = LockFile(lock, self.request) if lock else None
         staging, lease = self._hold() if for_job or copy_to else (self._follow(self.request), None)
         path = staging.path or ""
         tree = re.search(rf"/({staging.dataset}-[0-9a-f]+(?:-\d+)?)/data(?:/|$)", path)
         self.tree = tree[1] if tree else staging.dataset or ""
         try:
+            if (for_job or link or copy_to) and not os.path.exists(path):
+                raise _out_of_sight(path)
             if lock_file:
                 lock_file.record(staging)
             if copy_to:
@@ -92,11 +97,7 @@ class Obtainer:
                     give_up(self.daemon, staging.lease.id)
                     staging.lease = None
                 return staging, lease
-        raise StagecacheError(
-            "daemon_unavailable",
-            f"The daemon has staged {staging.path}, but this process cannot see it.",
-            "In a container, mount the cache root at the path that it has for the daemon.",
-        )
+        raise _out_of_sight(staging.path)
 
     def _follow(self, request: dict[str, Any]) -> Staging:
         with contextlib.closing(ProgressDisplay()) as display:
@@ -114,9 +115,18 @@ class Obtainer:
         return show
 
 
+def _out_of_sight(path: str | None) -> StagecacheError:
+    return StagecacheError(
+        "daemon_unavailable",
+        f"The daemon has staged {path}, but this process cannot see it.",
+        "In a container, mount the cache root at the path that it has for the daemon.",
+        retryable=False,
+    )
+
+
 def _path(place: Place) -> Path | None:
     if place is None:
         return None
     if not isinstance(place, (str, os.PathLike)) or not (text := os.fspath(place)) or "\0" in text:
         raise invalid(f"link, lock and copy-to cannot be {place!r:.80}.", "Give a path.")
-    return Path(os.path.abspath(os.path.expanduser(text)))
+    return Path(absolute_path(text))

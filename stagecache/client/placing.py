@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from stagecache.errors import StagecacheError, invalid
+from stagecache.location import Location
 from stagecache.mounts import is_within
 from stagecache.units import format_size
 
@@ -20,9 +21,20 @@ _OUR_TARGET = re.compile(
 )
 
 
-def expect_outside(path: Path, root: Path) -> None:
-    if is_within(os.path.realpath(path), str(root)):
+def expect_outside(path: Path, root: Path, source: Location) -> None:
+    real = os.path.realpath(path)
+    if is_within(real, str(root)):
         raise invalid(f"{path} is inside the cache root {root}.", "Choose a place outside it.")
+    if source.scheme == "file" and is_within(real, os.path.realpath(source.url)):
+        raise invalid(
+            f"Writing at {path} would change the source {source.name}.",
+            "Choose a place outside it.",
+        )
+
+
+def expect_folder(path: Path) -> None:
+    if os.path.lexists(path) and not os.path.isdir(path):
+        raise invalid(f"{path} exists, and is not a folder.", "Give --copy-to a folder.")
 
 
 def expect_linkable(link: Path) -> None:
@@ -73,9 +85,12 @@ def _copy_tree(tree: str, target: Path) -> None:
         for name in names:
             _copy_file(f"{folder}/{name}", f"{target}{folder[len(tree) :]}/{name}")
 
+    def refuse_a_gap(error: OSError) -> None:
+        raise error
+
     with ThreadPoolExecutor(16) as threads:
         copies = []
-        for folder, _, names in os.walk(tree):
+        for folder, _, names in os.walk(tree, onerror=refuse_a_gap):
             os.mkdir(f"{target}{folder[len(tree) :]}")
             for first in range(0, len(names), 64):
                 copies.append(threads.submit(copy_folder, folder, names[first : first + 64]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections import deque
@@ -40,8 +41,12 @@ class ProgressDisplay:
             from tqdm import tqdm
 
             tqdm.monitor_interval = 0
-            shape = "{percentage:3.0f}%|{bar:12}| {desc}"
-            self._bar = tqdm(total=1, bar_format=shape, leave=False, dynamic_ncols=True)
+            # The bar comes last: in a narrow terminal it gives way to the figures.
+            shape = "{percentage:3.0f}% {desc} |{bar}|"
+            size: dict[str, Any] = {"dynamic_ncols": True}
+            if not _knows_its_size():  # tqdm would take it to have no room, and draw nothing.
+                size = {"ncols": 100 if "ipykernel" in sys.modules else 79, "nrows": 24}
+            self._bar = tqdm(total=1, bar_format=shape, leave=False, **size)
         done, total = _work(staging.progress.files, staging.progress.bytes), _total(staging)
         self._bar.n = min(1, done / total) if total else 0
         self._bar.set_description_str(text)
@@ -68,6 +73,13 @@ class ProgressDisplay:
                 f"{format_duration(round(left / _work(files, size) * (now - then)))}{more} left"
             )
         return ", ".join(parts)
+
+
+def _knows_its_size() -> bool:
+    try:
+        return all(os.get_terminal_size(sys.stderr.fileno()))
+    except (OSError, ValueError):
+        return False
 
 
 def _work(files: int, size: int) -> int:

@@ -64,6 +64,7 @@ class Stagings:
                 self._restore(name, msgspec.convert(value, _Stored))
             except (msgspec.ValidationError, UnicodeError, StagecacheError):
                 catalog.delete("staging", name)
+        self._ended = dict(sorted(self._ended.items(), key=lambda ended: ended[1]))
         self._forget_old()
 
     @property

@@ -21,6 +21,7 @@ from stagecache.server.replies import refusal, reply
 def make_app(engine: Engine, info: DaemonInfo, stop: Callable[[], None]) -> FastAPI:
     # No pages of docs: they load their scripts from the internet.
     app = FastAPI(title="stagecache", version=RELEASE, docs_url=None, redoc_url=None)
+    app.router.redirect_slashes = False  # curl --fail takes a redirect for success.
 
     @app.get("/healthz", response_model=Health)
     async def health() -> Response:
@@ -29,9 +30,8 @@ def make_app(engine: Engine, info: DaemonInfo, stop: Callable[[], None]) -> Fast
 
     public = APIRouter(
         prefix="/v1",
-        dependencies=[
-            Security(HTTPBearer(auto_error=False))
-        ],  # Described here; the door checks it.
+        # Described here; the door checks it.
+        dependencies=[Security(HTTPBearer(auto_error=False))],
         responses={"4XX": {"model": Refusal}, "5XX": {"model": Refusal}},
     )
     routes.add_stagings(public, engine, info)

@@ -57,7 +57,8 @@ async def run(
 ) -> None:
     stopping, closing, activity = asyncio.Event(), asyncio.Event(), Activity()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As by nohup.
+            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     engine = Engine(settings, disk)
     app = make_app(engine, info, stopping.set)
     serving = asyncio.gather(
