@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 _BACKLOG = 2048
 _OPEN_FILES = 8192
 _LARGEST_LOG = 1 << 20
+_SPARE = "daemon.spare"  # Keeps an inode for the next daemon's socket.
 
 
 def serve(settings: Settings, disk: Disk, on_ready: Callable[[], None] | None = None) -> NoReturn:
@@ -64,6 +65,8 @@ def serve(settings: Settings, disk: Disk, on_ready: Callable[[], None] | None = 
     finally:
         for name in (layout.SOCKET, layout.INFO):
             disk.remove(str(root / name))
+        with contextlib.suppress(OSError):
+            os.close(disk.open(str(root / _SPARE), os.O_WRONLY | os.O_CREAT, 0o600))
     log.info("Stopped")
     os._exit(0)  # Not waiting for threads: the next daemon empties the trash.
 
@@ -114,7 +117,8 @@ def _listen_on_tcp(host: str, port: int) -> socket.socket:
 
 
 def _listen_on_socket(root: Path, disk: Disk) -> socket.socket:
-    disk.remove(str(root / layout.SOCKET))
+    for name in (layout.SOCKET, _SPARE):
+        disk.remove(str(root / name))
     listener = socket.socket(socket.AF_UNIX)
     with layout.socket_address(root) as address:
         listener.bind(address)
