@@ -24,6 +24,7 @@ _RESERVE_SHARE, _LARGEST_RESERVE = 0.05, 2_000_000_000
 _RESERVED_INODES = 32  # Leases are files.
 _SECONDS_BETWEEN_TRIES = 0.5
 _SECONDS_TO_LEAVE = 10.0
+_SECONDS_TO_REPORT, _MOST_WAITS_FOR_REPORTS = 0.3, 4
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Claim:
     written: Cost = field(default_factory=Cost)  # Of that.
     borrowed: dict[str, Cost] = field(default_factory=dict)
     swept: bool = False  # Of what an earlier attempt left, only `present` remains.
+    overdrawn: bool = False  # It was promised space that is not free yet.
     next_try: float = 0.0
     leaving: bool = False
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -85,14 +87,20 @@ class Space:
         if listing := need.step == "listing":
             # What an earlier attempt left stays on disk until the listing shows it to be useless.
             taken = replace(grown, present=need.present + (claim.present - need.present))
-        if self._stock.is_bounded and not self._shortfall(taken):
+        is_granted = not claim.overdrawn and self._covers(claim, taken)
+        if is_granted or (self._stock.is_bounded and not self._shortfall(taken)):
             claim.become(taken)
             return True
         if listing and time.monotonic() < claim.next_try:
             return False
         async with self._turn:
+            if not listing or self._choose(grown).lacking:
+                await self._await_reports(grown)
             await self._stock.take()
-            while self._shortfall(taken):
+            while True:
+                grown.written = taken.written = claim.written
+                if not self._shortfall(taken):
+                    break
                 choice = self._choose(grown)
                 if choice.lacking:
                     if await self._outwait_rivals(claim):
@@ -103,6 +111,7 @@ class Space:
                     claim.next_try = time.monotonic() + _SECONDS_BETWEEN_TRIES
                     return False
                 claim.become(grown)  # So that no other job takes what is freed.
+                claim.overdrawn = True
                 # A lender goes only after its files are linked.
                 lenders = grown.borrowed if need.step == "listed" else {}
                 now = [v for v, _ in choice.victims if isinstance(v, str) or v.name not in lenders]
@@ -110,6 +119,7 @@ class Space:
                 if len(now) < len(choice.victims):
                     return False
             claim.become(taken)
+            claim.overdrawn = False
         return True
 
     async def forecast(self, claim: Claim, need: Need) -> list[tuple[Victim, Cost]]:
@@ -153,6 +163,18 @@ class Space:
                 self.evict(victim)
         await self._stock.take()
 
+    async def _await_reports(self, claim: Claim) -> None:
+        """What is written but not yet reported counts twice: on the disk, and as promised."""
+        _, on_disk, inodes = self._limits(claim)
+        if min(on_disk, inodes) >= 0:
+            return
+        for _ in range(_MOST_WAITS_FOR_REPORTS):
+            writers = [(other, other.written) for other in self._claims.values() if other.missing]
+            if writers:
+                await asyncio.sleep(_SECONDS_TO_REPORT)
+            if all(other.written == before for other, before in writers):
+                return
+
     async def _outwait_rivals(self, claim: Claim) -> bool:
         """Let jobs that were refused, and mirrors, give their space back. False if none did."""
         rivals = [other for other in self._claims.values() if other is not claim]
@@ -179,6 +201,11 @@ class Space:
         """Files that it linked from trees which are gone."""
         trees = self._shelf.trees
         return sum((cost for name, cost in claim.borrowed.items() if name not in trees), Cost())
+
+    def _covers(self, claim: Claim, wanted: Claim) -> bool:
+        """Whether it asks for nothing beyond what it was granted."""
+        had, has = (each.present + self._orphans(each) for each in (claim, wanted))
+        return not (wanted.missing - claim.missing or has - had)
 
     def _used(self, claim: Claim) -> int:
         costs = [*self._stock.shares().values(), self.trash.cost, *self._leftovers(claim).values()]
