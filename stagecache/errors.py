@@ -97,7 +97,7 @@ def explain(error: BaseException) -> StagecacheError:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return StagecacheError(
             "no_space",
-            "The cache's disk is full.",
+            "The cache's disk is full, or out of inodes.",
             "Free some space, or set STAGECACHE_ROOT to a larger disk. What was fetched is kept.",
         )
     unexpected = StagecacheError(

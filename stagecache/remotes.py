@@ -27,6 +27,7 @@ _KEYS = {
         "etag_is_md5",
     ],
     "gs": ["endpoint_url", "credentials_file", "anonymous", "user_project", "ca_bundle"],
+    "gdrive": ["endpoint_url", "credentials_file", "api_key", "anonymous", "ca_bundle"],
 }
 _SECRET_OPTION = re.compile("pass|secret|token|key|credential|auth|connection_string|header", re.I)
 
@@ -41,6 +42,7 @@ class Remote:
     secret_access_key: str | None = None
     session_token: str | None = None
     credentials_file: str | None = None
+    api_key: str | None = None
     anonymous: bool = False
     requester_pays: bool = False
     user_project: str | None = None
@@ -53,7 +55,7 @@ class Remote:
 
     def secrets(self) -> list[str]:
         hidden = [str(v) for k, v in self.options.items() if _SECRET_OPTION.search(k)]
-        return hidden + [s for s in (self.secret_access_key, self.session_token) if s]
+        return hidden + [s for s in (self.secret_access_key, self.session_token, self.api_key) if s]
 
 
 def parse_remotes(tables: object, config: Path | None) -> dict[str, Remote]:
@@ -80,3 +82,9 @@ def _parse(name: str, table: dict[str, Any], config: Path | None) -> Remote:
         return msgspec.convert(values, Remote)
     except msgspec.ValidationError as error:
         raise invalid(f"{where}: {error}.", "Text needs quotes; true and false do not.") from None
+
+
+def without_remote(source: str, remotes: dict[str, Remote]) -> str:
+    """`lab://bucket` as `s3://bucket`. With one endpoint, the two are one dataset."""
+    scheme, separator, rest = source.partition("://")
+    return remotes[scheme].type + separator + rest if separator and scheme in remotes else source

@@ -51,6 +51,10 @@ def kept_by_git(node, source, folder, patterns):
         ["train/*", "!train/cat"],
         ["train/**", "!train/notes.txt"],
         ["/*", "!/val"],
+        ["*", "!*/", "!*.jpg"],
+        ["train/**", "!*.jpg"],
+        ["val/", "train/**", "!a.jpg"],
+        ["**/cat/*", "!train/**/2.*", "!notes.txt/"],
     ],
     ids=" ".join,
 )

@@ -211,6 +211,7 @@ def test_a_remote_and_the_plain_scheme_share_a_dataset(user, s3, tree):
     first = user.stage(s3.put_tree(tree, "d"), env=s3.env)
     user.configure(remote("lab", endpoint_url=s3.front.url))
     assert user.stage(f"lab://{s3.name}/d", env=s3.env)["path"] == first["path"]
+    assert user.json("pin", f"lab://{s3.name}/d")["id"] == first["dataset"]
 
 
 def test_an_anonymous_remote_signs_nothing(user, scripted_s3, tree):

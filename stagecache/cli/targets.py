@@ -11,6 +11,7 @@ from stagecache.errors import StagecacheError, invalid
 from stagecache.location import absolute, parse_location
 from stagecache.model import Dataset
 from stagecache.mounts import is_within
+from stagecache.remotes import Remote, without_remote
 
 
 def all_datasets(daemon: Daemon) -> list[Dataset]:
@@ -23,6 +24,10 @@ def matching(daemon: Daemon, target: str) -> dict[str, Dataset]:
     source = parse_location(absolute(target))
     if found := {d.id: d for d in datasets if target == d.id or source.name == d.source}:
         return found
+    remotes = daemon.settings.remotes
+    plain = without_remote(source.name, remotes)
+    if found := {d.id: d for d in datasets if _is_other_name(d, plain, source.scheme, remotes)}:
+        return found
     path = os.path.realpath(source.url) if source.scheme == "file" else ""
     for dataset in datasets:
         for version in dataset.versions:
@@ -33,6 +38,13 @@ def matching(daemon: Daemon, target: str) -> dict[str, Dataset]:
         f"Nothing in the cache matches {source.name if source.scheme != 'file' else target}.",
         "Give a source, an id or a staged path, as `stagecache ls` shows them.",
     )
+
+
+def _is_other_name(dataset: Dataset, plain: str, scheme: str, remotes: dict[str, Remote]) -> bool:
+    """It was first staged through another remote, or through none."""
+    endpoint = remotes[scheme].endpoint_url if scheme in remotes else None
+    is_elsewhere = endpoint and endpoint.rstrip("/") != dataset.endpoint
+    return not is_elsewhere and without_remote(dataset.source, remotes) == plain
 
 
 def one_matching(daemon: Daemon, target: str) -> str:

@@ -22,6 +22,7 @@ from stagecache.engine.space import Claim
 from stagecache.engine.transfer import Tally, Transfer
 from stagecache.errors import StagecacheError
 from stagecache.model import Notice
+from stagecache.remotes import without_remote
 from stagecache.sources.protocol import changed
 from stagecache.store.inspection import Damage
 from stagecache.store.manifest import Tree
@@ -68,9 +69,10 @@ class Passes:
         if asked not in endpoints:
             endpoints[asked] = await self._with_lead(lambda lead: lead.does.endpoint(location))
         self._endpoint = endpoints[asked]
-        self._dataset = _name(self._endpoint, location.identity, self._options.shape())
+        source = without_remote(location.identity, self._request.credentials.remotes)
+        self._dataset = _name(self._endpoint, source, self._options.shape())
         # Without on-bad, so that a failed attempt's files serve the one that skips.
-        self._key = _name(self._endpoint, location.identity, self._options.filters())
+        self._key = _name(self._endpoint, source, self._options.filters())
         return self._dataset
 
     def new_claim(self) -> Claim:

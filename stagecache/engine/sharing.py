@@ -13,11 +13,12 @@ from stagecache.engine.messages import Need
 from stagecache.engine.tasks import Gate
 
 _BULK_BYTES, _BULK_FILES = 256 << 20, 10_000
+_QUICK_SECONDS = 5.0
 _TRICKLE_SECONDS = 1.0
 
 
 class Lanes:
-    """A job begins in the quick lane and leaves it once it proves large, so small ones get by."""
+    """A job begins in the quick lane and leaves it once it proves large or slow, so others get by."""
 
     def __init__(self) -> None:
         self.quick, self.bulk, self.background = Gate(8), Gate(8), Gate(2)
@@ -37,18 +38,24 @@ class Ticket:
     async def __aenter__(self) -> None:
         await self._lane.enter()
         self._taken = self._lane
+        self._timer = asyncio.get_running_loop().call_later(_QUICK_SECONDS, self._step_aside)
 
     async def __aexit__(self, *_: object) -> None:
+        self._timer.cancel()
         self._taken.leave()
 
     def suit(self, need: Need) -> None:
         large = need.fetch_bytes > _BULK_BYTES or need.fetch_files > _BULK_FILES
         if large and self._lane is self._lanes.quick:
+            self._step_aside()
             self._lane = self._lanes.bulk
-            if not self._lane.try_enter():
+            if self._taken is not self._lane:
                 raise BulkLaneFull
+
+    def _step_aside(self) -> None:
+        if self._taken is self._lanes.quick and self._lanes.bulk.try_enter():
             self._taken.leave()
-            self._taken = self._lane
+            self._taken = self._lanes.bulk
 
 
 class Turns:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from pathspec import GitIgnoreSpec
 
+from stagecache.engine.worker.exclusion import Exclusion
 from stagecache.errors import StagecacheError, name_some
 from stagecache.files import Problem, RemoteFile
 from stagecache.model import Notice
@@ -34,7 +35,7 @@ class Selection:
     def __init__(self, options: Options, dropped: frozenset[str]) -> None:
         self._options, self._dropped = options, dropped
         self._include = GitIgnoreSpec.from_lines(options.include) if options.include else None
-        self._exclude = GitIgnoreSpec.from_lines(options.exclude) if options.exclude else None
+        self._exclude = Exclusion(options.exclude) if options.exclude else None
         self._verdicts = {"": _Verdict.OPEN if self._include else _Verdict.INCLUDED}
         self.files: set[str] = set()
         self.folders = {""}  # Those that hold a selected file.
@@ -87,7 +88,7 @@ class Selection:
             return False
         if (
             verdict is _Verdict.EXCLUDED
-            or (self._exclude and self._exclude.match_file(path))
+            or (self._exclude and self._exclude.covers(path, is_folder=False))
             or (self._include and not self._include.match_file(path))
         ):
             if folder not in self._filtered:
@@ -116,11 +117,8 @@ class Selection:
             return above
         if self._is_junk(f"{folder}/", parent, name):
             return _Verdict.JUNK
-        if self._exclude and self._exclude.match_file(f"{folder}/"):
-            # "x/**" matches "x/" too, yet leaves room for "!x/keep".
-            taken_back = any(p.startswith("!") for p in self._options.exclude)
-            if not taken_back or not any(p.endswith("/**") for p in self._options.exclude):
-                return _Verdict.EXCLUDED
+        if self._exclude and self._exclude.covers(folder, is_folder=True):
+            return _Verdict.EXCLUDED
         if self._include:
             return _Verdict.INCLUDED if self._include.match_file(f"{folder}/") else _Verdict.OPEN
         return above
