@@ -43,6 +43,8 @@ class Job:
         with self._explaining():
             await self._identify()
             result = await self._produce()
+            if result.tree.name in self._shelf.unsettled:  # Another job has just published it.
+                await self._shelf.settle()
         tree, wanted = result.tree, self._options.version
         if wanted not in (None, tree.header.version):
             raise self._version_mismatch(f"The source now holds {tree.header.version}")

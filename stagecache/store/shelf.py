@@ -7,6 +7,7 @@ import contextlib
 import logging
 import os
 import pwd
+import re
 import secrets
 from collections import Counter
 from collections.abc import Iterator
@@ -24,6 +25,13 @@ from stagecache.store.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
+# Whatever else lies in these folders is someone else's.
+_OWN_NAMES = {
+    TREES: re.compile(r"[0-9a-f]{12}-[0-9a-f]{12}(-\d+)?"),
+    WORK: re.compile("[0-9a-f]{12}"),
+    TRASH: re.compile("[0-9a-f]{16}"),
+}
+
 
 class Shelf:
     """A folder in trees/ is published: it got there by one rename, after all in it was synced."""
@@ -33,6 +41,7 @@ class Shelf:
         self.holds = Holds(disk)
         self.trees: dict[str, Tree] = {}
         self.mirrored: dict[str, str] = {}  # The dataset that each mirror keeps.
+        self.unsettled: set[str] = set()  # Trees whose rename a power cut could still undo.
         self._catalog = catalog
         self._busy: Counter[str] = Counter()
         self._load()
@@ -51,10 +60,10 @@ class Shelf:
         return Workspace(f"{self.root}/{WORK}/{key}", self.disk)
 
     def workspace_keys(self) -> list[str]:
-        return os.listdir(f"{self.root}/{WORK}")
+        return self._names(WORK)
 
     def trash(self) -> list[str]:
-        return [f"{self.root}/{TRASH}/{name}" for name in os.listdir(f"{self.root}/{TRASH}")]
+        return [f"{self.root}/{TRASH}/{name}" for name in self._names(TRASH)]
 
     def remember(self, tree: Tree) -> None:
         if self.trees.get(tree.name) is tree:
@@ -113,6 +122,7 @@ class Shelf:
         self.disk.rename(workspace.tree, folder)
         tree = Tree(folder, header, checked_ns, validated=header.listed, used=header.created)
         self.trees[tree.name] = tree
+        self.unsettled.add(tree.name)
         self.remember(tree)
         return tree
 
@@ -136,11 +146,16 @@ class Shelf:
 
     async def settle(self) -> None:
         """Make the renames so far durable."""
+        covered = set(self.unsettled)
         await asyncio.to_thread(self.disk.sync, f"{self.root}/{TREES}")
+        self.unsettled -= covered
+
+    def _names(self, folder: str) -> list[str]:
+        return [*filter(_OWN_NAMES[folder].fullmatch, os.listdir(f"{self.root}/{folder}"))]
 
     def _load(self) -> None:
         states = self._catalog.take("tree")
-        for name in os.listdir(f"{self.root}/{TREES}"):
+        for name in self._names(TREES):
             folder = f"{self.root}/{TREES}/{name}"
             try:
                 header = read_header(f"{folder}/{MANIFEST}")
