@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 
 from stagecache.engine.pool import Worker
 from stagecache.engine.resources import Resources
 from stagecache.engine.space import Claim
+from stagecache.errors import StagecacheError
 from stagecache.store.cost import Cost
 from stagecache.store.manifest import Header, Tree
 
@@ -33,14 +35,23 @@ async def publish(
                 shelf.remember(twin)
                 space.abandon(claim.key, claim.present + claim.written)
                 return twin
-    checked_ns = await worker.does.sync(workspace, header)
+    try:
+        checked_ns = await worker.does.sync(workspace, header)
+    except StagecacheError:
+        await asyncio.to_thread(workspace.drop_unsynced)
+        raise
     for twin in twins:
         if twin.name in shelf.trees:
             space.evict(twin)  # Unless it is held, the clean tree takes over its path.
     tree = shelf.publish(workspace, header, checked_ns)
-    keep.enter_context(shelf.using(tree))
     claim.become(Claim(claim.key, claim.dataset, claim.source))
     claim.written = Cost()
-    await shelf.settle()
+    try:
+        with shelf.using(tree):
+            await shelf.settle()
+    except OSError:
+        space.evict(tree)  # The next request would hand out a path that a power cut can undo.
+        raise
+    keep.enter_context(shelf.using(tree))
     space.abandon(claim.key, Cost())
     return tree

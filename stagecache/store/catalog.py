@@ -10,6 +10,7 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
+from stagecache.store.databases import is_corruption, remove_database
 from stagecache.store.disk import Disk
 
 log = logging.getLogger(__name__)
@@ -37,15 +38,14 @@ class Catalog:
         self._entries: dict[str, dict[str, Any]] = {}
         try:
             self._load()
-        except (sqlite3.OperationalError, OSError) as error:
-            log.warning("Cannot read the catalog, going on without it: %s", error)
-            self._disconnect()
-        except (sqlite3.DatabaseError, ValueError, TypeError) as error:
-            log.warning("The catalog is corrupt, rebuilding it from the manifests: %s", error)
+        except (sqlite3.Error, OSError, ValueError, TypeError) as error:
             self._disconnect()
             self._entries = {}
-            for suffix in ("", "-wal"):
-                disk.remove(path + suffix)
+            if is_corruption(error):
+                log.warning("The catalog is corrupt, rebuilding it from the manifests: %s", error)
+                remove_database(path, disk)
+            else:
+                log.warning("Cannot read the catalog, going on without it: %s", error)
 
     def take(self, kind: Kind) -> dict[str, Any]:
         """What an earlier run left."""

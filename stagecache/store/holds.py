@@ -72,8 +72,14 @@ class Holds:
         self._disk.remove(hold.path)
 
     def _add(self, hold: Hold) -> Hold:
+        is_new = not os.path.exists(hold.path)
         os.close(self._disk.open(hold.path, os.O_WRONLY | os.O_CREAT, 0o600))
-        self._disk.sync(hold.folder)
+        try:
+            self._disk.sync(hold.folder)
+        except OSError:
+            if is_new:  # Nobody learns of it, so nobody would release it.
+                self.release(hold)
+            raise
         return hold
 
 

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from xxhash import xxh3_64_intdigest
 
 from stagecache.files import Record, RemoteFile
+from stagecache.store.databases import is_corruption, remove_database
 from stagecache.store.disk import Disk
 from stagecache.store.manifest import BrokenManifest, Header, RecordFile, Tree, read_records
 
@@ -156,12 +157,12 @@ class Index:
     def _forgiving(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.OperationalError, OSError) as error:  # Busy, or the disk is full.
-            log.warning("The index of cached files is not up to date: %s", error)
-            if self._database:
-                self._database.rollback()
-        except sqlite3.DatabaseError:
-            self.close()
-            self._by_id = {}
-            for suffix in ("", "-wal", "-shm"):
-                self._disk.remove(self._path + suffix)
+        except (sqlite3.Error, OSError, ValueError, TypeError, KeyError) as error:
+            if is_corruption(error):
+                self.close()
+                self._by_id = {}
+                remove_database(self._path, self._disk)
+            else:
+                log.warning("The index of cached files is not up to date: %s", error)
+                if self._database:
+                    self._database.rollback()

@@ -16,7 +16,12 @@ FORMAT = 1
 TREES, WORK, TRASH = "trees", "work", "trash"
 CATALOG, INDEX, MIRRORS = "catalog.db", "index.db", "mirrors.json"
 _MARKER = "stagecache-format"
-_OWN_NAMES = {TREES, WORK, TRASH, CATALOG, INDEX, MIRRORS, layout.TOKEN, layout.INFO, layout.LOG}
+# All that a daemon may replace or delete.
+_OWN_NAMES = {
+    *(TREES, WORK, TRASH, layout.SOCKET, layout.LOG, f"{layout.LOG}.1"),
+    *(name + end for name in (CATALOG, INDEX) for end in ("", "-wal", "-shm", "-journal")),
+    *(name + end for name in (MIRRORS, layout.TOKEN, layout.INFO) for end in ("", ".new")),
+}
 _ELSEWHERE = "Set STAGECACHE_ROOT to a new or empty folder on a local disk."
 
 
@@ -35,7 +40,7 @@ def claim_root(root: Path, disk: Disk) -> int:
         )
     try:
         _check_format(root)
-        root.mkdir(0o700, parents=True, exist_ok=True)
+        _make_durably(root, 0o700, disk)
         lock = _lock(root, disk)
         try:
             _set_up(root, disk)
@@ -61,6 +66,15 @@ def _check_format(root: Path) -> None:
         raise invalid(
             f"{root} is no stagecache root, and already holds {', '.join(taken)}.", _ELSEWHERE
         )
+
+
+def _make_durably(folder: Path, mode: int, disk: Disk) -> None:
+    if not folder.exists():
+        _make_durably(folder.parent, 0o777, disk)
+        with contextlib.suppress(FileExistsError):
+            disk.make_folder(str(folder), mode)
+        with contextlib.suppress(PermissionError):  # A shared scratch folder may be unreadable.
+            disk.sync(str(folder.parent))
 
 
 def _lock(root: Path, disk: Disk) -> int:

@@ -35,7 +35,7 @@ def seal(workspace: Workspace, paths: Collection[str], draft: Header) -> Header:
     """Write the manifest. `draft` lacks what comes from the files: version, counts and bytes."""
     if os.path.exists(f"{workspace.tree}/{DATA.upper()}"):
         _refuse_names_that_fold_together(paths)
-    journal, _ = workspace.read_journal()
+    journal = workspace.record_offsets()
     try:
         offsets = [journal[path] for path in sorted(paths, key=os.fsencode)]
     except KeyError as missing:
@@ -115,7 +115,7 @@ def adopt(twin: Tree, sealed: Tree, disk: Disk) -> Header:
     header = msgspec.structs.replace(
         sealed.header, created=twin.header.created, lineage=twin.header.lineage
     )
-    draft = f"{twin.manifest}.new"
+    draft = f"{sealed.manifest}.new"  # Beside the twin, a crash would leave it for good.
     write_manifest(disk, draft, header, lines())
     disk.replace(draft, twin.manifest)
     return header

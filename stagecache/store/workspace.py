@@ -1,7 +1,8 @@
 """An unfinished tree, and the journal that lets the next request go on from it.
 
 Nothing here is synced as it is written. On resume a file counts only if a later sync covered it
-and its times are unchanged, or if it hashes right.
+and its times are unchanged, or if it hashes right. A sync covers only what its own attempt wrote:
+it cannot bring back what a power cut took from an earlier one.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+import time
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
@@ -17,11 +19,11 @@ from blake3 import blake3
 
 from stagecache.files import RECORDS, Record, RemoteFile
 from stagecache.store.disk import Disk
-from stagecache.store.inspection import watermark
-from stagecache.store.manifest import DATA, MANIFEST
+from stagecache.store.inspection import fault_of, watermark
+from stagecache.store.manifest import DATA, MANIFEST, RecordFile
 
 PIECE = 4 << 20
-_SYNCED = b"#synced "
+_SYNCED, _RESUMED = b"#synced", b"#resumed"
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
 
@@ -61,6 +63,8 @@ class Workspace:
         self.disk.remove(self.manifest)
         self.set_folder_modes(0o755)
         os.close(self.disk.open(self.journal, _APPEND, 0o600))
+        if os.listdir(self.data):
+            self._append(b"%b %d.\n" % (_RESUMED, time.time_ns()))
 
     def make_folder(self, relative: str) -> None:
         self._make_folder(f"{self.data}/{relative}")
@@ -86,8 +90,23 @@ class Workspace:
     def checkpoint(self) -> None:
         """Sync what is written so far, so that neither a resume nor the end has all of it to do."""
         covered = watermark()
-        if self.disk.sync_file_system(self.folder):
-            self._append(b"%b%d.\n" % (_SYNCED, covered))
+        try:
+            synced = self.disk.sync_file_system(self.folder)
+        except OSError:
+            self.drop_unsynced()
+            raise
+        if synced:
+            self._append(b"%b %d.\n" % (_SYNCED, covered))
+
+    def drop_unsynced(self) -> None:
+        """What a failed sync lost still reads right from memory, and the next sync succeeds."""
+        _, synced_ns, _ = self._scan_journal()
+        for top, since in ((self.parts, 0), (self.data, synced_ns)):
+            for folder, _, names in os.walk(top):
+                self.disk.chmod(folder, 0o755)
+                for path in (f"{folder}/{name}" for name in names):
+                    if _ctime(path) > since:
+                        self.disk.remove(path)
 
     def _append(self, lines: bytes) -> None:
         if lines:
@@ -98,21 +117,41 @@ class Workspace:
             finally:
                 os.close(descriptor)
 
+    def record_offsets(self) -> dict[str, int]:
+        """The offset of each path's latest record."""
+        return self._scan_journal()[0]
+
     def read_journal(self) -> tuple[dict[str, int], int]:
-        """The offset of each path's latest record, and the time up to which all is synced."""
+        """The records to resume from, and the time up to which their files are synced."""
+        offsets, synced_ns, gaps = self._scan_journal()
+        if gaps := [gap for gap in gaps if gap.start <= synced_ns]:
+            with contextlib.closing(RecordFile(self.journal)) as records:
+                for relative, offset in [*offsets.items()]:
+                    ctime = _ctime(path := f"{self.data}/{relative}")
+                    if any(ctime in gap for gap in gaps) and fault_of(path, records.at(offset), 0):
+                        del offsets[relative]
+        return offsets, synced_ns
+
+    def _scan_journal(self) -> tuple[dict[str, int], int, list[range]]:
+        """The gaps are the times between an attempt's last sync and the next attempt."""
         offsets: dict[str, int] = {}
+        gaps = []
         offset = synced_ns = 0
         with contextlib.suppress(FileNotFoundError), open(self.journal, "rb") as lines:
             for line in lines:
                 try:
                     if line.startswith(b"{"):
                         offsets[RECORDS.decode(line).path] = offset
-                    elif line.startswith(_SYNCED) and line.endswith(b".\n"):
-                        synced_ns = int(line[len(_SYNCED) : -2])
+                    elif line.endswith(b".\n"):
+                        mark, moment = line[:-2].split()
+                        if mark == _SYNCED:
+                            synced_ns = int(moment)
+                        elif mark == _RESUMED:
+                            gaps.append(range(synced_ns + 1, int(moment) + 1))
                 except ValueError:
                     pass
                 offset += len(line)
-        return offsets, synced_ns
+        return offsets, synced_ns, gaps
 
     def sweep(self, files: Container[str], folders: Container[str], parts: Container[str]) -> None:
         """Remove what an earlier attempt left and this one has no use for."""
@@ -129,6 +168,13 @@ class Workspace:
         for name in os.listdir(self.parts):
             if name.partition(".")[0] not in parts:
                 self.disk.remove(f"{self.parts}/{name}")
+
+
+def _ctime(path: str) -> int:
+    try:
+        return os.lstat(path).st_ctime_ns
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
 
 
 def part_name(file: RemoteFile) -> str:
