@@ -18,7 +18,7 @@ _TRICKLE_SECONDS = 1.0
 
 
 class Lanes:
-    """A job begins in the quick lane and leaves it once it proves large or slow, so others get by."""
+    """A job leaves the quick lane once it proves large or slow, so that others get by."""
 
     def __init__(self) -> None:
         self.quick, self.bulk, self.background = Gate(8), Gate(8), Gate(2)
