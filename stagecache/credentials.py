@@ -23,11 +23,16 @@ _FILES = {
     "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
     "AWS_WEB_IDENTITY_TOKEN_FILE": "",
     "AWS_CA_BUNDLE": "",
-    "GOOGLE_APPLICATION_CREDENTIALS": "~/.config/gcloud/application_default_credentials.json",
+    "GOOGLE_APPLICATION_CREDENTIALS": "",
     "REQUESTS_CA_BUNDLE": "",
     "CURL_CA_BUNDLE": "",
     "SSL_CERT_FILE": "",
 }
+
+
+def gcloud_credentials_file() -> str:
+    folder = os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
+    return os.path.join(folder, "application_default_credentials.json")
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,6 +52,8 @@ class Credentials:
                 if variables.get(name):  # Workers do not run in the caller's folder.
                     variables[name] = os.path.abspath(path)
                 file_times[name] = os.stat(path).st_mtime_ns
+        with contextlib.suppress(OSError):
+            file_times["gcloud"] = os.stat(gcloud_credentials_file()).st_mtime_ns
         return cls(variables, remotes, file_times)
 
     @cached_property
@@ -61,7 +68,9 @@ class Credentials:
         found = [secret for remote in self.remotes.values() for secret in remote.secrets()]
         for name, value in self.variables.items():
             if _RELEVANT.fullmatch(name):
-                if re.search("(SECRET|TOKEN|PASSWORD|SECRET_ACCESS_KEY|ACCOUNT_KEY)$", name):
+                if re.search(
+                    "(SECRET|TOKEN|PASSWORD|SECRET_ACCESS_KEY|ACCOUNT_KEY|API_KEY)$", name
+                ):
                     found.append(value)
                 found += re.findall("://[^/:]*:([^/]*)@", value)
         return found

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from stagecache.drive_links import drive_address
 from stagecache.errors import StagecacheError, invalid
 
 LONGEST_SOURCE = 8192
@@ -77,6 +78,9 @@ def parse_location(source: object) -> Location:
 
 
 def _parse(text: str) -> Location:
+    if drive := drive_address(text):
+        keys = (drive.resource_key,) if drive.resource_key else ()
+        return Location("gdrive", drive.url, drive.name, drive.name, keys)
     match = _SCHEME.match(text)
     if not match:
         return _local(text)
@@ -107,7 +111,7 @@ def _tidy(text: str) -> str:
     if re.match("https?:", text, re.IGNORECASE):
         text = text.rstrip()
     # pathlib.Path("s3://b") drops a slash.
-    return re.sub(r"^(s3|gs|gcs|https?|file):/(?!/)", _second_slash, text)
+    return re.sub(r"^(s3|gs|gcs|gdrive|https?|file):/(?!/)", _second_slash, text)
 
 
 def _second_slash(match: re.Match[str]) -> str:

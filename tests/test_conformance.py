@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from blake3 import blake3
 
+from tests.lab.live import LIVE_SOURCES
 from tests.lab.node import Node
 from tests.lab.origins import SOURCES
 from tests.lab.trees import read_tree
@@ -38,7 +39,7 @@ AWKWARD_NAMES = [
 ]
 
 
-@pytest.fixture(scope="module", params=SOURCES, ids=lambda source: source.__name__)
+@pytest.fixture(scope="module", params=SOURCES + LIVE_SOURCES, ids=lambda source: source.__name__)
 def origin(request, tmp_path_factory):
     with request.param(tmp_path_factory.mktemp("origin")) as origin:
         yield origin

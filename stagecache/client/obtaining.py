@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stagecache.client import placing
+from stagecache.client import colab, placing
 from stagecache.client.daemon import Daemon
 from stagecache.client.leases import SHORT_HOLD, JobLease, ProcessLease, RenewedLease, give_up
 from stagecache.client.lockfile import LockFile
@@ -100,8 +100,11 @@ class Obtainer:
         raise _out_of_sight(staging.path)
 
     def _follow(self, request: dict[str, Any]) -> Staging:
-        with contextlib.closing(ProgressDisplay()) as display:
-            staging = self.staging = follow(self.daemon, request, self._shown_by(display))
+        for may_sign_in in (self.daemon.is_local, False):
+            with contextlib.closing(ProgressDisplay()) as display:
+                staging = self.staging = follow(self.daemon, request, self._shown_by(display))
+            if not (may_sign_in and colab.signed_in_for(staging)):
+                break
         if staging.error:
             raise from_info(staging.error)
         return staging

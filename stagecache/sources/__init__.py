@@ -21,6 +21,10 @@ def connector_for(location: Location, remotes: dict[str, Remote]) -> Connector:
         from stagecache.sources.gcs_sign_in import GcsConnector
 
         return GcsConnector(location, remote)
+    if remote.type == "gdrive":
+        from stagecache.sources.drive_sign_in import DriveConnector
+
+        return DriveConnector(location, remote)
     if location.scheme in ("http", "https"):
         from stagecache.sources.web import WebConnector
 

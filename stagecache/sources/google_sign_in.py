@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import json
 import os
 import warnings
 from typing import Any
 
+from stagecache.credentials import gcloud_credentials_file
 from stagecache.errors import StagecacheError
 from stagecache.sources.protocol import unreachable
 
@@ -17,10 +20,23 @@ SIGN_IN_HINT = (
 
 
 class GoogleSignIn:
-    def __init__(self, scope: str, key_file: str | None) -> None:
-        self._scope, self._key_file = scope, key_file
+    def __init__(self, scope: str, key_file: str | None, hint: str = SIGN_IN_HINT) -> None:
+        self._scope, self._hint = scope, hint
+        self._key_file = key_file or os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
         self._credentials: Any = None
         self._searched = False
+
+    def account(self) -> str:
+        """What tells one account from another, as far as that can be had without asking anyone."""
+        try:
+            with open(self._key_file or gcloud_credentials_file(), "rb") as file:
+                stored = json.load(file)
+            if email := stored.get("client_email") or stored.get("account"):
+                return str(email)
+        except (OSError, ValueError, AttributeError):
+            return "nobody" if self._key_file else "this machine's account"
+        telling = json.dumps(stored.get("refresh_token") or stored, sort_keys=True)
+        return f"sign-in {hashlib.sha256(telling.encode()).hexdigest()[:12]}"
 
     def headers(self, rejected: bool) -> dict[str, str]:
         """What signs a request; nothing if the user has no credentials at all."""
@@ -40,28 +56,36 @@ class GoogleSignIn:
                 self._credentials.refresh(functools.partial(Request(), timeout=10))
             self._credentials.apply(headers)
         except exceptions.GoogleAuthError as error:
+            if "/computeMetadata/" in str(error) and "Status: 404" in str(error):
+                # A metadata server without an account, as in Colab before its sign-in.
+                self._credentials = None
+                return {}
             if error.retryable or isinstance(error, exceptions.TransportError):
                 raise unreachable(f"Cannot reach Google's sign-in service: {error}") from None
             raise StagecacheError(
-                "access_denied", f"Google refuses your credentials: {error.args[0]}", SIGN_IN_HINT
+                "access_denied", f"Google refuses your credentials: {error.args[0]}", self._hint
             ) from None
         return headers
 
     def _search(self) -> Any:
-        import google.auth
+        import google.auth.credentials
 
         library: Any = google.auth
-        named = self._key_file or os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
+        named = self._key_file
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 if named:
-                    return library.load_credentials_from_file(named, scopes=[self._scope])[0]
+                    # A user's token is refused if it is asked for by a scope other than its own.
+                    loaded = library.load_credentials_from_file(named)[0]
+                    if project := os.environ.get("GOOGLE_CLOUD_QUOTA_PROJECT"):
+                        loaded = loaded.with_quota_project(project)
+                    return library.credentials.with_scopes_if_required(loaded, [self._scope])
                 return library.default(scopes=[self._scope])[0]
         except (library.exceptions.DefaultCredentialsError, OSError, ValueError) as error:
             if not named and "were not found" in str(error):
                 return None
             reason = error.args[0] if isinstance(error.args[0], str) else error
             raise StagecacheError(
-                "credentials_missing", f"Cannot load Google credentials: {reason}", SIGN_IN_HINT
+                "credentials_missing", f"Cannot load Google credentials: {reason}", self._hint
             ) from None

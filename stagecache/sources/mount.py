@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from stagecache.drive_links import on_drive_mount
 from stagecache.errors import StagecacheError, invalid
 from stagecache.files import Problem, RemoteFile
 from stagecache.mounts import is_within, mount_point, mount_table
@@ -48,6 +49,10 @@ class MountConnector:
         return ""
 
     def sign_in(self, context: Context, rejected: bool) -> MountAccess:
+        if (inside := on_drive_mount(self.path)) is not None:
+            from stagecache.sources.drive_mount import DriveMountAccess
+
+            return DriveMountAccess(self.path, context, inside)
         return MountAccess(self.path, context)
 
 
@@ -64,7 +69,7 @@ class MountAccess:
 
 
 @dataclass(frozen=True)
-class _Folder(Cursor):
+class FolderCursor(Cursor):
     # Real paths: of each folder from which a link was followed, and last of this one.
     trail: tuple[str, ...]
     names: tuple[str, ...] = ()  # If given, only look at these.
@@ -83,12 +88,12 @@ class MountSource:
     def close(self) -> None:
         self._threads.close()
 
-    async def list_part(self, cursor: _Folder | None, pulse: Callable[[], None]) -> Page:
+    async def list_part(self, cursor: FolderCursor | None, pulse: Callable[[], None]) -> Page:
         stamps: list[float] = []
         try:
-            page = await self._threads.run(lambda: self._list(cursor, stamps, pulse))
+            page = await self._run(lambda: self._list(cursor, stamps, pulse), pulse)
         except OSError as error:
-            raise _faltering(error, self._path(cursor.folder if cursor else "")) from None
+            raise self._faltering(error, self._path(cursor.folder if cursor else "")) from None
         await outwait(stamps)
         return page
 
@@ -96,13 +101,13 @@ class MountSource:
         path = self._top if file.ref == _THE_SOURCE_ITSELF else self._path(file.path)
         wanted = span or range(file.size or 0)
         try:
-            data = await self._threads.run(lambda: _read(path, file, wanted, sink.pulse))
+            data = await self._run(lambda: self._read(path, file, wanted, sink.pulse), sink.pulse)
         except OSError as error:
             if error.errno in (*_GONE, errno.EISDIR, errno.ELOOP):
                 raise changed(file.path) from None
             if problem := _lasting_problem(file.path, error):
                 raise Unusable(problem) from None
-            raise _faltering(error, path) from None
+            raise self._faltering(error, path) from None
         sink.write(wanted.start, data)
         return Proof()
 
@@ -112,14 +117,16 @@ class MountSource:
     def _path(self, relative: str) -> str:
         return os.path.join(self._top, relative) if relative else self._top
 
-    def _list(self, cursor: _Folder | None, stamps: list[float], pulse: Callable[[], None]) -> Page:
+    def _list(
+        self, cursor: FolderCursor | None, stamps: list[float], pulse: Callable[[], None]
+    ) -> Page:
         if cursor is None:
             return self._list_top(stamps)
         page = Page()
         names = cursor.names or self._names_in(cursor, page, pulse)
         for first in range(_NAMES_PER_PAGE, len(names), _NAMES_PER_PAGE):
             page.more.append(
-                _Folder(cursor.folder, cursor.trail, names[first : first + _NAMES_PER_PAGE])
+                FolderCursor(cursor.folder, cursor.trail, names[first : first + _NAMES_PER_PAGE])
             )
         for name in names[:_NAMES_PER_PAGE]:
             self._add(cursor, name, page, stamps)
@@ -152,15 +159,17 @@ class MountSource:
         points = {mount_point(real, table)} | {point for point in table if is_within(point, real)}
         self._mounts = tuple(sorted(p for p in points - {"/"} if table[p] != "autofs"))
         if stat.S_ISDIR(info.st_mode):
-            return Page(more=[_Folder("", (real,))], mounts=[*self._mounts])
+            return Page(more=[FolderCursor("", (real,))], mounts=[*self._mounts])
         if not stat.S_ISREG(info.st_mode):
             raise invalid(f"{self._top} is {_kind(info)}.", "Give a folder or an ordinary file.")
-        stamps.append(info.st_ctime)
+        stamps.append(self._stamp(info))
         name = os.path.basename(self._top)
-        file = RemoteFile(name, info.st_size, _tag(info), ref=_THE_SOURCE_ITSELF)
+        file = RemoteFile(name, info.st_size, self._tag(info), ref=_THE_SOURCE_ITSELF)
         return Page(files=[file], single_file=True, mounts=[*self._mounts])
 
-    def _names_in(self, cursor: _Folder, page: Page, pulse: Callable[[], None]) -> tuple[str, ...]:
+    def _names_in(
+        self, cursor: FolderCursor, page: Page, pulse: Callable[[], None]
+    ) -> tuple[str, ...]:
         def scan() -> tuple[str, ...]:
             names = []
             with os.scandir(self._path(cursor.folder)) as entries:
@@ -185,7 +194,7 @@ class MountSource:
             page.folders.append(cursor.folder)
         return names
 
-    def _add(self, cursor: _Folder, name: str, page: Page, stamps: list[float]) -> None:
+    def _add(self, cursor: FolderCursor, name: str, page: Page, stamps: list[float]) -> None:
         relative = join(cursor.folder, name)
         path = self._path(relative)
         try:
@@ -206,13 +215,13 @@ class MountSource:
             page.problems.append(problem)
             return
         if stat.S_ISREG(info.st_mode):
-            stamps.append(info.st_ctime)
-            page.files.append(RemoteFile(relative, info.st_size, _tag(info)))
+            stamps.append(self._stamp(info))
+            page.files.append(RemoteFile(relative, info.st_size, self._tag(info)))
         elif not stat.S_ISDIR(info.st_mode):
             page.problems.append(Problem(relative, _kind(info)))
         elif not is_link:
             real = os.path.join(cursor.trail[-1], name)
-            page.more.append(_Folder(relative, (*cursor.trail[:-1], real)))
+            page.more.append(FolderCursor(relative, (*cursor.trail[:-1], real)))
         else:
             real = os.path.realpath(path)
             if any(is_within(passed, real) for passed in cursor.trail):
@@ -220,7 +229,7 @@ class MountSource:
             elif is_within(self._cache_root, real):
                 raise self._overlap(path)
             else:
-                page.more.append(_Folder(relative, (*cursor.trail, real)))
+                page.more.append(FolderCursor(relative, (*cursor.trail, real)))
 
     def _unless_gone(self, look: Callable[[], T]) -> T | None:
         """Believe "nothing there" only from a mount that is still in place."""
@@ -262,36 +271,45 @@ class MountSource:
             "Check the permissions of it and of the folders above it.",
         )
 
+    async def _run(self, call: Callable[[], T], pulse: Callable[[], None]) -> T:
+        return await self._threads.run(call)
 
-def _read(path: str, file: RemoteFile, span: range, pulse: Callable[[], None]) -> bytes:
-    # Opening anew for every read is what cures ESTALE, and makes NFS revalidate.
-    # O_NONBLOCK is for a FIFO that took the file's place.
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-    try:
-        _expect_version(descriptor, file)
-        chunks, offset = [], span.start
-        while offset < span.stop:
-            chunk = os.pread(descriptor, min(_READ_SIZE, span.stop - offset), offset)
-            if not chunk:
-                break
-            chunks.append(chunk)
-            offset += len(chunk)
-            pulse()
-        _expect_version(descriptor, file)
-        return b"".join(chunks)
-    finally:
-        os.close(descriptor)
+    def _read(self, path: str, file: RemoteFile, span: range, pulse: Callable[[], None]) -> bytes:
+        # Opening anew for every read is what cures ESTALE, and makes NFS revalidate.
+        # O_NONBLOCK is for a FIFO that took the file's place.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            self._expect_version(descriptor, file)
+            chunks, offset = [], span.start
+            while offset < span.stop:
+                chunk = os.pread(descriptor, min(_READ_SIZE, span.stop - offset), offset)
+                if not chunk:
+                    break
+                chunks.append(chunk)
+                offset += len(chunk)
+                pulse()
+            self._expect_version(descriptor, file)
+            return b"".join(chunks)
+        finally:
+            os.close(descriptor)
 
+    def _expect_version(self, descriptor: int, file: RemoteFile) -> None:
+        info = os.fstat(descriptor)
+        if info.st_size != file.size or self._tag(info) != file.tag:
+            raise changed(file.path)
 
-def _expect_version(descriptor: int, file: RemoteFile) -> None:
-    info = os.fstat(descriptor)
-    if info.st_size != file.size or _tag(info) != file.tag:
-        raise changed(file.path)
+    def _tag(self, info: os.stat_result) -> str:
+        # ctime shows a rewrite that put the old mtime back. Inode numbers change with each mount.
+        return f"{info.st_mtime_ns} {info.st_ctime_ns}"
 
+    def _stamp(self, info: os.stat_result) -> float:
+        return info.st_ctime
 
-def _tag(info: os.stat_result) -> str:
-    # ctime shows a rewrite that put the old mtime back. Inode numbers change with each FUSE mount.
-    return f"{info.st_mtime_ns} {info.st_ctime_ns}"
+    def _faltering(self, error: OSError, path: str) -> StagecacheError:
+        return unreachable(
+            f"Cannot read {error.filename or path}: {error.strerror} (errno {error.errno}).",
+            "Check the mount and its server, and remount it if need be. What was fetched is kept.",
+        )
 
 
 def _kind(info: os.stat_result) -> str:
@@ -312,10 +330,3 @@ def _lasting_problem(path: str, error: OSError) -> Problem | None:
     if error.errno == errno.EOPNOTSUPP:
         return Problem(path, "the mount cannot open it")
     return None
-
-
-def _faltering(error: OSError, path: str) -> StagecacheError:
-    return unreachable(
-        f"Cannot read {error.filename or path}: {error.strerror} (errno {error.errno}).",
-        "Check the mount and its server, and remount it if need be. What was fetched is kept.",
-    )

@@ -7,6 +7,7 @@ which acts on the error that is raised:
 |---|---|
 | `unreachable` | tries again, if it is retryable |
 | `Throttled` | slows down and tries again |
+| `OverQuota` | spaces its requests out and tries again |
 | `CredentialsRejected` | renews the credentials and tries again |
 | `changed` | lists the source again |
 | `Unusable` | applies on-bad to that entry |
@@ -21,6 +22,7 @@ from typing import Any, Protocol
 
 from stagecache.errors import StagecacheError
 from stagecache.files import Problem, RemoteFile
+from stagecache.model import Notice
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Page:
     more: list[Cursor] = field(default_factory=list)  # Listed side by side.
     single_file: bool = False
     mounts: list[str] = field(default_factory=list)  # Handed back in Context.mounts next time.
+    notices: list[Notice] = field(default_factory=list)  # Warnings of the source's own.
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Checksum:
     digest: bytes
     # If given, `digest` is the digest of the joined digests of parts of these sizes.
     parts: tuple[int, ...] = ()
-    # The source guessed how to compute it, so a mismatch proves nothing yet.
+    # The source guessed its layout, or that it still applies, so a mismatch proves nothing yet.
     assumed: bool = False
 
 
@@ -116,6 +119,10 @@ class Connector(Protocol):
 
 class Throttled(StagecacheError):
     retry_after = 0.0
+
+
+class OverQuota(Throttled):
+    """The limit is on requests a second, however few are made at once."""
 
 
 class CredentialsRejected(StagecacheError):

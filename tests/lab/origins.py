@@ -15,6 +15,7 @@ import os
 import shutil
 import time
 
+from tests.lab.drive import DriveServer
 from tests.lab.fuse import Mount
 from tests.lab.gcs import GcsEmulator
 from tests.lab.minio import Minio
@@ -106,4 +107,11 @@ def gcs(folder):
         yield Bucket("gs", server)
 
 
-SOURCES = [local, fuse, https, sftp, s3, gcs]
+@contextlib.contextmanager
+def drive(folder):
+    with DriveServer(folder) as server:
+        server.page_size = 5
+        yield Folder(folder, lambda name: f"gdrive://MyDrive/{name}", server.env, fine_ctime=True)
+
+
+SOURCES = [local, fuse, https, sftp, s3, gcs, drive]

@@ -1,7 +1,9 @@
-"""How many requests a worker makes at once: more while that helps, fewer when throttled."""
+"""How many requests a worker makes, at once and in a second: fewer when it is throttled."""
 
 from __future__ import annotations
 
+import asyncio
+import math
 import time
 
 from stagecache.engine.tasks import Gate
@@ -10,6 +12,12 @@ _WEIGHT_OF_A_REQUEST = 64 << 10
 _SHORTEST_ROUND = 0.05
 _WORTHWHILE_GAIN = 1.05
 _ROUNDS_BETWEEN_PROBES = 4
+
+# Fewer refusals than both of these are chance, and say nothing about a quota.
+_TELLING_REFUSALS, _TELLING_SHARE = 3, 0.05
+_LOWEST_RATE = 1.0
+_GAIN_OF_A_CALM_SECOND, _MOST_GAIN = 0.02, 0.5
+_TIMER_SLACK = 0.01
 
 
 class Pacer(Gate):
@@ -60,3 +68,50 @@ class Pacer(Gate):
         elif self.limit < self._most:
             self._before_probe = (self.limit, rate)
             self.limit = min(self._most, max(self.limit + 1, int(self.limit * self._growth)))
+
+
+class Tempo:
+    """Requests a second. It has no limit until a quota refuses some, and then feels for that."""
+
+    def __init__(self) -> None:
+        self._rate = math.inf
+        self._turn = asyncio.Lock()
+        self._next = self._cut_at = 0.0
+        self._calm_seconds = 0
+        # A quota by the minute refuses everything for a while, and then allows as much as before.
+        self._return_to = 0.0
+        self._begin_second()
+
+    def _begin_second(self) -> None:
+        self._began, self._granted, self._refused = time.monotonic(), 0, 0
+
+    async def wait(self) -> None:
+        if self._rate == math.inf:
+            return
+        async with self._turn:
+            if (early := self._next - time.monotonic()) > 0:
+                await asyncio.sleep(early)
+            self._next = max(self._next, time.monotonic() - _TIMER_SLACK) + 1 / self._rate
+
+    def granted(self) -> None:
+        self._granted += 1
+        if time.monotonic() - self._began >= 1 and self._granted > self._refused:
+            self._calm_seconds += 1
+            gain = min(_MOST_GAIN, _GAIN_OF_A_CALM_SECOND * self._calm_seconds)
+            self._rate = max(self._rate * (1 + gain), min(self._rate * 3, self._return_to))
+            self._begin_second()
+
+    def refused(self, asked_at: float) -> None:
+        if asked_at <= self._cut_at:
+            return
+        self._refused += 1
+        if self._refused < max(_TELLING_REFUSALS, self._granted * _TELLING_SHARE):
+            return
+        now = self._cut_at = time.monotonic()
+        elapsed = max(now - self._began, _TIMER_SLACK)
+        asked = min(self._rate, (self._granted + self._refused) / elapsed)
+        if self._calm_seconds:
+            self._return_to = asked * 0.7
+        rate = min(asked * 0.8, max(asked * 0.3, self._granted / elapsed * 0.9))
+        self._rate, self._calm_seconds = max(_LOWEST_RATE, rate), 0
+        self._begin_second()

@@ -11,9 +11,16 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from stagecache.engine.messages import Order
-from stagecache.engine.worker.pacing import Pacer
+from stagecache.engine.worker.pacing import Pacer, Tempo
 from stagecache.errors import StagecacheError
-from stagecache.sources.protocol import Access, CredentialsRejected, Source, Throttled, unreachable
+from stagecache.sources.protocol import (
+    Access,
+    CredentialsRejected,
+    OverQuota,
+    Source,
+    Throttled,
+    unreachable,
+)
 from stagecache.units import format_duration
 
 T = TypeVar("T")
@@ -58,6 +65,7 @@ class Reader:
         self._calls: set[Call] = set()
         self._opening = asyncio.Lock()
         self._opened = False
+        self._tempo = Tempo()
         self._chores = [asyncio.create_task(self._watch())]
 
     async def open(self, first_contact: bool = False) -> None:
@@ -82,9 +90,12 @@ class Reader:
         tries = renewals = 0
         deadline = 0.0
         while True:
+            await self._tempo.wait()
             asked_at, access = time.monotonic(), self.access if self._opened else None
             try:
-                return await self._watched(call, attempt)
+                answer = await self._watched(call, attempt)
+                self._tempo.granted()
+                return answer
             except CredentialsRejected:
                 renewals += 1
                 if not access or renewals > _MOST_RENEWALS or await self._renew(access) == access:
@@ -99,12 +110,16 @@ class Reader:
                 delay = min(_LONGEST_DELAY, patience / 4, _FIRST_DELAY * 2 ** min(tries, 10))
                 delay *= random.uniform(0.5, 1)
                 tries += 1
-                if isinstance(error, Throttled):
+                if isinstance(error, OverQuota):
+                    self._tempo.refused(asked_at)
+                elif isinstance(error, Throttled):
                     self.pacer.throttled(asked_at)
+                if isinstance(error, Throttled):
                     delay = max(delay, error.retry_after)
-                # A stall alone can outlast a short patience, and still deserves a second try.
+                # One slow failure can outlast the patience, and still deserves a second try.
+                slow = call.stalled or time.monotonic() > deadline
                 late = time.monotonic() + delay > deadline
-                late &= call.first_contact or not call.stalled or tries > 1
+                late &= call.first_contact or not slow or tries > 1
                 if late or not error.retryable:
                     raise
                 if call.first_contact and tries >= _FIRST_CONTACT_TRIES:

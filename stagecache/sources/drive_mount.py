@@ -1,0 +1,84 @@
+"""A mount of Google Drive, as Colab makes it, where every call may cost a request to Google."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import os
+import shlex
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from stagecache.drive_links import gdrive_source_for
+from stagecache.errors import StagecacheError
+from stagecache.sources.mount import FolderCursor, MountAccess, MountSource
+from stagecache.sources.protocol import Page
+
+T = TypeVar("T")
+
+_PATIENCE = 150.0  # DriveFS takes up to 120 s to open a folder, and is silent meanwhile.
+_PULSE_SECONDS = 0.2
+_TOO_SLOW_TO_BE_EMPTY = 30.0
+
+
+@dataclass(frozen=True)
+class DriveMountAccess(MountAccess):
+    inside_mount: str
+
+    concurrency = (4, 8)
+    spreads = False
+
+    def open(self) -> DriveMountSource:
+        return DriveMountSource(self)
+
+
+class DriveMountSource(MountSource):
+    def __init__(self, access: DriveMountAccess) -> None:
+        super().__init__(access)
+        self._through_api = gdrive_source_for(access.inside_mount)
+
+    async def _run(self, call: Callable[[], T], pulse: Callable[[], None]) -> T:
+        running = asyncio.ensure_future(super()._run(call, pulse))
+        deadline = time.monotonic() + _PATIENCE
+        try:
+            while not (await asyncio.wait([running], timeout=_PULSE_SECONDS))[0]:
+                if time.monotonic() > deadline:
+                    raise _timed_out()
+                pulse()
+            return running.result()
+        finally:
+            running.cancel()
+
+    def _names_in(
+        self, cursor: FolderCursor, page: Page, pulse: Callable[[], None]
+    ) -> tuple[str, ...]:
+        began = time.monotonic()
+        names = super()._names_in(cursor, page, pulse)
+        if not names and time.monotonic() - began > _TOO_SLOW_TO_BE_EMPTY:
+            raise _timed_out()  # A listing that DriveFS gave up on can come back empty.
+        return names
+
+    def _tag(self, info: os.stat_result) -> str:
+        """The same on every machine: neither ctime nor a fraction of a second survives a mount."""
+        return str(info.st_mtime_ns // 10**9)
+
+    def _stamp(self, info: os.stat_result) -> float:
+        return float(info.st_mtime_ns // 10**9)
+
+    def _faltering(self, error: OSError, path: str) -> StagecacheError:
+        failure = super()._faltering(error, path)
+        failure.hint = (
+            "A Drive mount fails on folders of more than about 10,000 items, and when its quota "
+            "is used up."
+        )
+        if error.errno == errno.ENOTCONN:
+            failure.hint = "The Drive mount has died: call drive.mount(..., force_remount=True)."
+        if self._through_api:
+            failure.hint += f" Stage {shlex.quote(self._through_api)} to do without the mount."
+        return failure
+
+
+def _timed_out() -> OSError:
+    return OSError(errno.ETIMEDOUT, os.strerror(errno.ETIMEDOUT))

@@ -1,0 +1,49 @@
+"""The endpoint and credentials for Drive."""
+
+from __future__ import annotations
+
+import os
+
+from stagecache.drive_links import DriveAddress
+from stagecache.errors import invalid
+from stagecache.location import Location
+from stagecache.remotes import Remote
+from stagecache.sources.drive import DriveAccess
+from stagecache.sources.drive_api import READ_ONLY, SIGN_IN_HINT
+from stagecache.sources.google_sign_in import GoogleSignIn
+from stagecache.sources.http import Origin
+from stagecache.sources.protocol import Context
+
+
+class DriveConnector:
+    def __init__(self, location: Location, remote: Remote) -> None:
+        self._address = DriveAddress.of(location.rest)
+        self._remote = remote
+        self._google = GoogleSignIn(READ_ONLY, remote.credentials_file, SIGN_IN_HINT)
+
+    def endpoint(self) -> str:
+        origin = self._origin("https://www.googleapis.com")
+        if self._address.is_id:
+            return str(origin)
+        return f"{origin} as {'nobody' if self._remote.anonymous else self._google.account()}"
+
+    def sign_in(self, context: Context, rejected: bool) -> DriveAccess:
+        remote = self._remote
+        return DriveAccess(
+            address=self._address,
+            origin=self._origin("https://www.googleapis.com"),
+            public_origin=self._origin("https://drive.usercontent.google.com"),
+            headers={} if remote.anonymous else self._google.headers(rejected),
+            api_key=(remote.api_key or os.environ.get("GOOGLE_DRIVE_API_KEY", "")).strip(),
+            ca_bundle=remote.ca_bundle,
+        )
+
+    def _origin(self, usual: str) -> Origin:
+        url = self._remote.endpoint_url or os.environ.get("GOOGLE_DRIVE_ENDPOINT") or usual
+        try:
+            return Origin.of(url.strip())
+        except ValueError:
+            raise invalid(
+                "The Drive endpoint is no http or https URL.",
+                "Unset GOOGLE_DRIVE_ENDPOINT and endpoint_url, or write http://host:port.",
+            ) from None
