@@ -12,6 +12,7 @@ from tests.lab import proxy
 from tests.lab.node import COMMAND, Node, alive
 from tests.lab.parts import free_port, wait_until
 from tests.lab.scripted import Reply, Server
+from tests.lab.small_disk import SmallDisk
 from tests.lab.trees import read_tree, write_tree
 
 pytest_plugins = ["tests.lab.users"]
@@ -147,6 +148,19 @@ def test_stop_keeps_leases_stagings_and_the_token_even_in_a_deep_root(tmp_path, 
         assert (node.root / "token").read_text() == token
     finally:
         node.close()
+
+
+def test_it_starts_on_a_disk_with_no_free_inode(node, source, tmp_path):
+    with SmallDisk(tmp_path, 16, inodes=128) as disk:
+        node.env["STAGECACHE_ROOT"] = node.root = disk.path / "root"
+        try:
+            node.stage(source, "--hold", "0")
+            node.run("stop")
+            disk.use_up_inodes()
+            assert len(node.json("ls")["datasets"]) == 1
+            node.json("evict", source)
+        finally:
+            node.run("stop")
 
 
 def test_a_proxy_is_not_used_to_reach_the_daemon(user, source, over_tcp):
