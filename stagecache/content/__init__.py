@@ -1,0 +1,1 @@
+"""What is inside files: format checks, archives, checksum lists and packs. Writes nothing."""
