@@ -10,6 +10,8 @@ import msgspec
 from stagecache.errors import Code
 
 T = TypeVar("T")
+Verdict = Literal["provider_checksum", "user_checksum", "size_only"]
+_BY_CONTENT = "blake3:"
 
 
 class RemoteFile(msgspec.Struct, omit_defaults=True, gc=False):
@@ -21,13 +23,47 @@ class RemoteFile(msgspec.Struct, omit_defaults=True, gc=False):
     content: str = ""
     # Whatever else the source needs in order to read the file. Stored, so never a secret.
     ref: str = ""
+    packed: Packed | None = None
+    stored_as: str = ""  # For an archive, which is no part of the tree.
+
+    @property
+    def place(self) -> str:
+        """Its path in the workspace."""
+        return self.stored_as or self.path
+
+    @property
+    def is_inside_another(self) -> bool:
+        return self.tag.startswith(_BY_CONTENT)
+
+
+class Packed(msgspec.Struct, gc=False):
+    """Where in a pack a file's bytes lie, and what they count as checked against."""
+
+    shard: RemoteFile
+    offset: int
+    blake3: str
+    verified: Verdict
+    checked_against: str
+    encoding: str
+
+
+def by_content(path: str, size: int, blake3: str) -> RemoteFile:
+    """A file that lies inside another, and so has no tag of its own."""
+    return RemoteFile(path, size, _BY_CONTENT + blake3, _BY_CONTENT + blake3)
+
+
+class Flaw(msgspec.Struct, gc=False):
+    reason: str
+    offset: int | None
+    bad: bool  # Else it is only odd.
+    full: bool  # Only the full check finds it.
 
 
 class Record(msgspec.Struct, omit_defaults=True, gc=False):
     path: str
     size: int
     blake3: str
-    verified: Literal["provider_checksum", "user_checksum", "size_only"]
+    verified: Verdict
     checked_against: str
     # Together these name the copy on disk, and stay the same in every tree that shares it.
     inode: int
@@ -36,12 +72,32 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     content: str = ""
     ref: str = ""
     encoding: str = ""  # The Content-Encoding under which the source stores it.
+    checked: str = "none"  # The strictest content check that it has had.
+    flaw: Flaw | None = None
+    user: str = ""  # The user's own checksum that it matches.
+
+    @property
+    def is_inside_another(self) -> bool:
+        return self.tag.startswith(_BY_CONTENT)
+
+    @property
+    def verdict(self) -> Verdict:
+        return "user_checksum" if self.user else self.verified
 
     def remote(self) -> RemoteFile:
         return RemoteFile(self.path, self.size, self.tag, self.content, self.ref)
 
     def is_copy_of(self, file: RemoteFile) -> bool:
         return self.tag == file.tag != "" and file.size in (self.size, None)
+
+
+class Arrivals(msgspec.Struct):
+    """Verified files of an unfinished tree. `next` is the offset to ask for after these."""
+
+    folder: str
+    records: list[Record]
+    next: int
+    more: bool = False
 
 
 class Problem(msgspec.Struct):
@@ -51,6 +107,7 @@ class Problem(msgspec.Struct):
     reason: str
     code: Code | None = "bad_content"
     hint: str = ""
+    offset: int | None = None
 
 
 class Lines(Generic[T]):

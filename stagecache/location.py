@@ -45,6 +45,10 @@ def absolute(source: str | os.PathLike[str]) -> str:
     return absolute_path(text)
 
 
+def is_absolute(source: str) -> bool:
+    return source.startswith("/") or _SCHEME.match(source) is not None
+
+
 def absolute_path(text: str) -> str:
     path = os.path.expanduser(text)
     try:

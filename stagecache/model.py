@@ -40,6 +40,17 @@ class Verified:
 
 
 @dataclass
+class Summary:
+    """File counts, largest first. Each table has up to 20 rows, and "(other)" for the rest.
+
+    Files at the top count under ".", and those without an extension under "(none)".
+    """
+
+    by_folder: dict[str, int] = field(default_factory=dict)
+    by_type: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
 class Progress:
     """What is in place so far. Until `listed` is true, the totals may still grow."""
 
@@ -72,6 +83,7 @@ class Staging:
     fetched_bytes: int = 0
     progress: Progress = field(default_factory=Progress)
     verified: Verified = field(default_factory=Verified)
+    summary: Summary = field(default_factory=Summary)
     stale: bool = False
     warnings: list[Notice] = field(default_factory=list)
     lease: LeaseTerm | None = None
@@ -107,6 +119,7 @@ class Version:
     files: int
     bytes: int
     verified: Verified
+    summary: Summary
     warnings: list[Notice]
     created: datetime
     validated: datetime

@@ -14,6 +14,7 @@ from stagecache.units import parse_duration
 DEFAULT_HOLD = 24 * 3600.0
 MOST_PATTERNS = 1000
 LONGEST_PATTERN = 1024
+_CHECKS = ("none", "quick", "full")
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,11 @@ class Options:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     keep_junk: bool = False
+    extract: bool = False
+    extract_nested: bool = False
     on_bad: Literal["fail", "skip", "keep"] = "fail"
+    check: Literal["none", "quick", "full"] = "quick"
+    checksums: str | None = None
     offline: bool = False
     max_age: float | None = None
     version: str | None = None
@@ -33,19 +38,29 @@ class Options:
             "include": list(self.include),
             "exclude": list(self.exclude),
             "keep_junk": self.keep_junk,
+            "extract": self.extract,
+            "extract_nested": self.extract_nested,
         }
         return {name: value for name, value in chosen.items() if value}
 
     def shape(self) -> dict[str, Any]:
         """The options that decide what the tree holds."""
-        return self.filters() | ({} if self.on_bad == "fail" else {"on_bad": self.on_bad})
+        shape = self.filters() | ({} if self.on_bad == "fail" else {"on_bad": self.on_bad})
+        return shape | (self.checks() if self.on_bad == "skip" else {})
+
+    def checks(self) -> dict[str, Any]:
+        checks = {"check": self.check, "checksums": self.checksums}
+        return {name: value for name, value in checks.items() if value not in ("quick", None)}
+
+    def is_met_by(self, check: str) -> bool:
+        return _CHECKS.index(check) >= _CHECKS.index(self.check)
 
 
 def parse_options(given: Mapping[str, object]) -> Options:
     values: dict[str, Any] = {}
     for spelling, value in given.items():
         name = spelling.replace("-", "_")
-        if name in ("link", "lock", "copy_to"):
+        if name in ("link", "lock", "copy_to", "pack"):
             raise invalid(
                 f"The option {spelling!r} writes with the caller's rights, so only a client can.",
                 "Use the command line, or pass it to stagecache.stage() spelled with '_'.",
@@ -60,6 +75,8 @@ def parse_options(given: Mapping[str, object]) -> Options:
             raise invalid(
                 f"The option {spelling!r} cannot be {value!r:.80}.", f"Give {expected}."
             ) from None
+    if values.get("extract_nested"):
+        values["extract"] = True
     options = Options(**values)
     if options.offline and options.max_age == 0:
         raise invalid("offline never asks the source, and max-age 0 always must.", "Drop one.")
@@ -116,6 +133,17 @@ def _one_of(*choices: str) -> Callable[[object], object]:
     return parse
 
 
+def _checksums(value: object) -> str:
+    from stagecache.location import is_absolute, parse_location
+
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("a checksum list: a local file, a URL, or a path inside the source")
+    place = parse_location(value if is_absolute(value) else f"/{value}")
+    if place.secrets:  # Options are stored.
+        raise invalid("The checksum list's URL holds a password or a query.", "Download it first.")
+    return place.url if is_absolute(value) else place.url[1:]
+
+
 def _version(value: object) -> str:
     if not isinstance(value, str) or not re.fullmatch("v1-[0-9a-f]{64}", value.strip().lower()):
         raise ValueError("a whole version, 'v1-' and 64 hex digits, as `stagecache ls --json` has")
@@ -126,7 +154,11 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "include": _patterns,
     "exclude": _patterns,
     "keep_junk": _switch,
+    "extract": _switch,
+    "extract_nested": _switch,
     "on_bad": _one_of("fail", "skip", "keep"),
+    "check": _one_of(*_CHECKS),
+    "checksums": _checksums,
     "offline": _switch,
     "max_age": parse_duration,
     "version": _version,

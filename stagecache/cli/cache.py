@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from stagecache.cli.flags import json_flag, with_daemon
 from stagecache.cli.output import print_json, print_table, print_text
 from stagecache.cli.targets import all_datasets, matching, one_matching
 from stagecache.client.daemon import Daemon
-from stagecache.client.manifests import files_of
+from stagecache.client.manifests import files_of, in_order
 from stagecache.client.progress import say
 from stagecache.errors import StagecacheError, invalid
 from stagecache.model import Dataset, Lease, Verification
@@ -55,15 +56,26 @@ def as_flags(options: dict[str, Any]) -> str:
 @click.command()
 @click.argument("target")
 @click.argument("pattern", nargs=-1)
+@click.option("--shuffle", is_flag=True, help="In a random order.")
+@click.option("--seed", type=int, help="The same order each time, as in Python.")
+@click.option("--b3sum", is_flag=True, help="With hashes, for `b3sum -c` in the staged folder.")
 @json_flag
 @with_daemon
-def files(daemon: Daemon, target: str, pattern: tuple[str, ...], as_json: bool) -> None:
+def files(
+    daemon: Daemon, target: str, pattern: tuple[str, ...], as_json: bool, b3sum: bool, **order: Any
+) -> None:
     """List the files of TARGET: a source, an id or a staged path."""
     listed = files_of(daemon, one_matching(daemon, target), pattern)
     if as_json:
-        return print_json({"files": [*listed]})
-    for file in listed:
-        print(file.path)
+        return print_json({"files": in_order(listed, **order)})
+    if b3sum:
+        from stagecache.content.checksum_lists import export_line
+
+        lines = (export_line(file.path, file.blake3).removesuffix("\n") for file in listed)
+    else:
+        lines = (file.path for file in listed)
+    for line in in_order(lines, **order):
+        (print_text if sys.stdout.isatty() else print)(line)
     return None
 
 

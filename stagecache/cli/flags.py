@@ -32,8 +32,18 @@ tree_flags = _together(
         "--on-bad",
         "--on_bad",
         type=click.Choice(["fail", "skip", "keep"]),
-        help="What to do about unusable entries. Default: fail.",
+        help="What to do about bad files. Default: fail.",
     ),
+    click.option(
+        "--check",
+        type=click.Choice(["none", "quick", "full"]),
+        help="Look for damage in files; full also decodes images. Default: quick.",
+    ),
+    click.option("--checksums", metavar="FILE", help="Enforce this list, local or in the source."),
+)
+archive_flags = _together(
+    click.option("--extract", is_flag=True, help="Unpack zip, tar and 7z archives."),
+    click.option("--extract-nested", "--extract_nested", is_flag=True, help="And those in them."),
 )
 freshness_flags = _together(
     click.option("--offline", is_flag=True, help="Use the cached copy; do not list the source."),
@@ -46,6 +56,7 @@ freshness_flags = _together(
     click.option("--version", metavar="VERSION", help="Exactly this data, or fail."),
 )
 placing_flags = _together(
+    click.option("--pack", metavar="DEST", help="Keep a pack there, and take files from it."),
     click.option("--link", metavar="PATH", help="Point this symlink at the data."),
     click.option("--lock", metavar="FILE", help="Record the version here, or demand the recorded."),
     click.option(

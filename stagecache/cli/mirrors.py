@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from stagecache.cli.cache import as_flags
-from stagecache.cli.flags import json_flag, tree_flags, with_daemon
+from stagecache.cli.flags import archive_flags, json_flag, tree_flags, with_daemon
 from stagecache.cli.output import print_json, print_table
 from stagecache.client.daemon import Daemon
 from stagecache.client.progress import say
@@ -27,6 +27,7 @@ def mirror() -> None:
 @mirror.command()
 @click.argument("source")
 @tree_flags
+@archive_flags
 @click.option("--every", metavar="TIME", help="How often to list the source. Default: 5m.")
 @click.option("--settle", metavar="TIME", help="How long a change must rest. Default: 10s.")
 @json_flag

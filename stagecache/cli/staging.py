@@ -1,4 +1,4 @@
-"""`run`, `stage` and `plan`."""
+"""`run`, `stage`, `plan` and `pack`."""
 
 from __future__ import annotations
 
@@ -12,19 +12,26 @@ from typing import Any
 
 import click
 
-from stagecache.cli.flags import freshness_flags, json_flag, placing_flags, tree_flags, with_daemon
+from stagecache.cli.flags import (
+    archive_flags,
+    freshness_flags,
+    json_flag,
+    placing_flags,
+    tree_flags,
+    with_daemon,
+)
 from stagecache.cli.output import print_json, print_text
 from stagecache.client.daemon import Daemon
 from stagecache.client.leases import JobLease
 from stagecache.client.obtaining import Obtainer
-from stagecache.client.progress import say
+from stagecache.client.progress import contents, say
 from stagecache.client.requesting import new_name, request_for, submit
 from stagecache.errors import StagecacheError, from_info, invalid, to_info
 from stagecache.location import parse_location
 from stagecache.model import ENDED, Plan, Staging, local_time
 from stagecache.units import count, format_size
 
-_PLACES = ("link", "lock", "copy_to")
+_PLACES = ("link", "lock", "copy_to", "pack")
 _RUN_HINT = "Example: stagecache run SOURCE -- python train.py --data {}"
 
 
@@ -43,6 +50,7 @@ class _RunCommand(click.Command):
 @click.argument("source")
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
 @tree_flags
+@archive_flags
 @freshness_flags
 @placing_flags
 @click.option("--hold", metavar="TIME", help="Also hold it for this long, even if COMMAND ends.")
@@ -84,6 +92,7 @@ def _cannot_run(program: str, number: int) -> int:
 @click.command()
 @click.argument("source")
 @tree_flags
+@archive_flags
 @freshness_flags
 @placing_flags
 @click.option("--hold", metavar="TIME", help="How long to hold it. Default: 24h; 0: not at all.")
@@ -118,6 +127,7 @@ def stage(daemon: Daemon, source: str, no_wait: bool, as_json: bool, **flags: An
 @click.command()
 @click.argument("source")
 @tree_flags
+@archive_flags
 @freshness_flags
 @json_flag
 @with_daemon
@@ -139,6 +149,26 @@ def plan(daemon: Daemon, source: str, as_json: bool, **flags: Any) -> int:
     return 0
 
 
+@click.command()
+@click.argument("source")
+@click.argument("dest")
+@tree_flags
+@json_flag
+@with_daemon
+def pack(daemon: Daemon, source: str, dest: str, as_json: bool, **flags: Any) -> None:
+    """Write SOURCE as a few tar shards to DEST, a folder or a bucket.
+
+    `stagecache stage DEST` restores it. Run again, it writes only what has changed.
+    """
+    request = request_for(source, flags | {"hold": "0"})
+    obtainer = Obtainer(daemon, request, pack=dest, must_pack=True)
+    _obtain(obtainer, for_job=False)
+    if as_json:
+        print_json(obtainer.packed)
+    elif obtainer.packed:
+        print(obtainer.packed.dest)
+
+
 def failed(staging: Staging | None, source: str, error: StagecacheError) -> Staging:
     if staging is None:
         try:
@@ -157,7 +187,9 @@ def _obtainer(daemon: Daemon, source: str, flags: dict[str, Any]) -> Obtainer:
 
 def _start(obtainer: Obtainer) -> Staging:
     if any(getattr(obtainer, name) for name in _PLACES):
-        raise invalid("--link, --lock and --copy-to need the finished tree.", "Drop --no-wait.")
+        raise invalid(
+            "--link, --lock, --copy-to and --pack need a client that waits.", "Drop --no-wait."
+        )
     staging = submit(obtainer.daemon, obtainer.request, new_name(), wait=0)
     if staging.error:
         obtainer.staging = staging
@@ -176,8 +208,16 @@ def _obtain(obtainer: Obtainer, for_job: bool) -> tuple[Staging, JobLease | None
             say(f"\nThe staging goes on in the daemon. `stagecache cancel {known.id}` ends it.")
         raise
     fetched = _size(staging.fetched_files, staging.fetched_bytes)
-    how = f"fetched {fetched}" if staging.fetched_files else "from the cache"
+    how = (
+        f"fetched {fetched}"
+        if staging.fetched_files
+        else "nothing fetched from the source"
+        if obtainer.pack
+        else "from the cache"
+    )
     say(f"Ready: {_size(staging.files, staging.bytes)}; {how}.")
+    if staging.fetched_files and staging.files > 1:
+        say(contents(staging.summary))
     if staging.lease:
         ends, name = local_time(staging.lease.expires), staging.lease.id
         say(f"Held until {ends}, or until `stagecache release {name}`.")
@@ -188,4 +228,4 @@ def _size(files: int, size: int) -> str:
     return f"{count(files, 'file')}, {format_size(size)}"
 
 
-COMMANDS = [run, stage, plan]
+COMMANDS = [run, stage, plan, pack]

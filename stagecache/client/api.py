@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
-import random
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
+from stagecache.client import notebook
 from stagecache.client.daemon import connect
 from stagecache.client.leases import JobLease
-from stagecache.client.manifests import files_of
+from stagecache.client.manifests import files_of, in_order
 from stagecache.client.obtaining import Obtainer, Place
+from stagecache.client.progress import contents
 from stagecache.client.requesting import request_for
 from stagecache.model import Notice, Staging
 from stagecache.options import parse_options
@@ -38,7 +39,7 @@ class Staged:
         self.version = staging.version or ""
         self.stale = staging.stale
         self.warnings = staging.warnings
-        self._size = f"{count(staging.files, 'file')}, {format_size(staging.bytes)}"
+        self._staging = staging
         self._lease, self._tree, self._root = lease, tree, root
 
     def files(
@@ -51,10 +52,7 @@ class Staged:
         """Absolute paths from the manifest, sorted or shuffled. `pattern` is gitignore-style."""
         top = self.path.parent if self.path.is_file() else self.path
         listed = files_of(connect(root=str(self._root)), self._tree, pattern)
-        paths = [f"{top}/{file.path}" for file in listed]
-        if shuffle:
-            random.Random(seed).shuffle(paths)
-        return paths
+        return in_order((f"{top}/{file.path}" for file in listed), shuffle, seed)
 
     def release(self) -> None:
         if self._lease:
@@ -77,7 +75,11 @@ class Staged:
 
     def __repr__(self) -> str:
         stale = ", stale" * self.stale
-        return f"<Staged {self.source} at {self.path}: {self._size}{stale}>"
+        size = f"{count(self._staging.files, 'file')}, {format_size(self._staging.bytes)}"
+        return f"<Staged {self.source} at {self.path}: {size}{stale}>"
+
+    def _repr_html_(self) -> str:
+        return notebook.summary(self._staging, contents(self._staging.summary))
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy in a spawned loader worker rests on the lease of the process that made it.
@@ -90,7 +92,11 @@ def stage(
     include: str | Sequence[str] | None = None,
     exclude: str | Sequence[str] | None = None,
     keep_junk: bool = False,
+    extract: bool = False,
+    extract_nested: bool = False,
     on_bad: Literal["fail", "skip", "keep"] = "fail",
+    check: Literal["none", "quick", "full"] = "quick",
+    checksums: Place = None,
     offline: bool = False,
     max_age: Duration = None,
     version: str | None = None,
@@ -98,6 +104,7 @@ def stage(
     link: Place = None,
     lock: Place = None,
     copy_to: Place = None,
+    pack: Place = None,
     progress: bool = True,
     **unknown: object,
 ) -> Staged:
@@ -110,7 +117,11 @@ def stage(
         "include": include,
         "exclude": exclude,
         "keep_junk": keep_junk,
+        "extract": extract,
+        "extract_nested": extract_nested,
         "on_bad": on_bad,
+        "check": check,
+        "checksums": os.fspath(checksums) if isinstance(checksums, os.PathLike) else checksums,
         "offline": offline,
         "max_age": max_age.total_seconds() if isinstance(max_age, timedelta) else max_age,
         "version": version,
@@ -119,6 +130,6 @@ def stage(
     options |= unknown  # It may hold known options, spelled with dashes.
     parse_options(options)
     daemon = connect()
-    obtainer = Obtainer(daemon, request_for(source, options), link, lock, copy_to, progress)
+    obtainer = Obtainer(daemon, request_for(source, options), link, lock, copy_to, pack, progress)
     staging, lease = obtainer.obtain(for_job=True)
     return Staged(staging, lease, obtainer.tree, daemon.settings.root)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import random
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 from urllib.parse import quote
 
 from stagecache.client.daemon import Daemon
 from stagecache.model import File, FilePage
 from stagecache.options import parse_options
+
+T = TypeVar("T")
 
 
 def files_of(daemon: Daemon, name: str, pattern: object = None) -> Iterator[File]:
@@ -22,3 +26,10 @@ def files_of(daemon: Daemon, name: str, pattern: object = None) -> Iterator[File
         page = daemon.call(FilePage, "GET", route)
         yield from (file for file in page.files if not wanted or wanted.match_file(file.path))
         cursor = page.next
+
+
+def in_order(items: Iterable[T], shuffle: bool, seed: int | None) -> list[T]:
+    ordered = [*items]
+    if shuffle:
+        random.Random(seed).shuffle(ordered)
+    return ordered

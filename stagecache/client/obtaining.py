@@ -8,9 +8,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stagecache.client import colab, placing
+from stagecache.client.advice import PackAdvice
 from stagecache.client.daemon import Daemon
 from stagecache.client.leases import SHORT_HOLD, JobLease, ProcessLease, RenewedLease, give_up
 from stagecache.client.lockfile import LockFile
@@ -18,8 +19,12 @@ from stagecache.client.progress import ProgressDisplay, say
 from stagecache.client.requesting import follow
 from stagecache.errors import StagecacheError, from_info, invalid
 from stagecache.location import absolute_path, parse_location
-from stagecache.model import Staging
+from stagecache.model import Notice, Staging
 from stagecache.options import parse_options
+from stagecache.units import count
+
+if TYPE_CHECKING:
+    from stagecache.client.packing import Packed, Packer
 
 Place = str | os.PathLike[str] | None
 _MOST_VANISHINGS = 3
@@ -34,12 +39,27 @@ class Obtainer:
     link: Place = None
     lock: Place = None
     copy_to: Place = None
+    pack: Place = None
     progress: bool = True
+    must_pack: bool = False  # Else a pack that cannot be written is only a warning.
+    packed: Packed | None = field(default=None, init=False)
+    _packer: Packer | None = field(default=None, init=False)
     staging: Staging | None = field(default=None, init=False)
     tree: str = field(default="", init=False)  # The id of the version.
 
     def obtain(self, for_job: bool) -> tuple[Staging, JobLease | None]:
         """A job gets a lease of its own, and a timed one only if `hold` asks for it."""
+        if self.pack is None:
+            return self._obtain(for_job)
+        from stagecache.client.packing import Packer
+
+        self._packer = Packer(self.daemon, self.request, self.pack)
+        with contextlib.closing(self._packer):
+            if self.must_pack:
+                self._packer.expect_same_filter()
+            return self._obtain(for_job)
+
+    def _obtain(self, for_job: bool) -> tuple[Staging, JobLease | None]:
         link, lock, copy_to = map(_path, (self.link, self.lock, self.copy_to))
         source = parse_location(self.request["source"])
         for place in filter(None, (link and link.parent, lock, copy_to)):
@@ -49,13 +69,16 @@ class Obtainer:
         if copy_to:
             placing.expect_folder(copy_to)
         lock_file = LockFile(lock, self.request) if lock else None
-        staging, lease = self._hold() if for_job or copy_to else (self._follow(self.request), None)
+        reads_it = for_job or copy_to or self._packer
+        staging, lease = self._hold(for_job) if reads_it else (self._follow(self.request), None)
         path = staging.path or ""
         tree = re.search(rf"/({staging.dataset}-[0-9a-f]+(?:-\d+)?)/data(?:/|$)", path)
         self.tree = tree[1] if tree else staging.dataset or ""
         try:
             if (for_job or link or copy_to) and not os.path.exists(path):
                 raise _out_of_sight(path)
+            if self._packer and tree:
+                self._complete_pack(self._packer, staging, path[: tree.end(1)])
             if lock_file:
                 lock_file.record(staging)
             if copy_to:
@@ -77,8 +100,20 @@ class Obtainer:
             say(f"Warning: {warning.message}")
         return staging, lease
 
-    def _hold(self) -> tuple[Staging, JobLease]:
-        timed = "hold" in self.request and parse_options({"hold": self.request["hold"]}).hold > 0
+    def _complete_pack(self, packer: Packer, staging: Staging, tree_folder: str) -> None:
+        try:
+            self.packed = packer.complete(staging, tree_folder)
+        except StagecacheError as error:
+            if self.must_pack:
+                raise
+            staging.warnings.append(Notice("pack_not_written", f"{error.message} {error.hint}"))
+        else:
+            if written := self.packed.written_files:
+                say(f"Packed {count(written, 'file')} into {self.packed.dest}.")
+
+    def _hold(self, for_job: bool) -> tuple[Staging, JobLease]:
+        usual = 0 if for_job or self.copy_to else None
+        timed = parse_options({"hold": self.request.get("hold", usual)}).hold > 0
         brief = self.request | {"hold": SHORT_HOLD}
         if not self.daemon.is_local:
             staging = self._follow(brief)
@@ -100,6 +135,8 @@ class Obtainer:
         raise _out_of_sight(staging.path)
 
     def _follow(self, request: dict[str, Any]) -> Staging:
+        if self._packer:
+            request = request | {"pack": self._packer.location.url}
         for may_sign_in in (self.daemon.is_local, False):
             with contextlib.closing(ProgressDisplay()) as display:
                 staging = self.staging = follow(self.daemon, request, self._shown_by(display))
@@ -110,8 +147,14 @@ class Obtainer:
         return staging
 
     def _shown_by(self, display: ProgressDisplay) -> Callable[[Staging], None]:
+        advice = PackAdvice()
+
         def show(staging: Staging) -> None:
             self.staging = staging
+            if self._packer:
+                self._packer.follow(staging)
+            elif not self.request.get("extract") and (text := advice.for_progress(staging)):
+                display.interject(text)
             if self.progress:
                 display.show(staging)
 

@@ -8,7 +8,8 @@ import time
 from collections import deque
 from typing import Any
 
-from stagecache.model import Staging
+from stagecache.client.notebook import CellBar, in_notebook
+from stagecache.model import Staging, Summary
 from stagecache.units import format_duration, format_size
 
 _FIRST_LINE_SECONDS, _MOST_SECONDS_BETWEEN_LINES = 2.0, 60.0
@@ -18,7 +19,8 @@ _WEIGHT_OF_A_FILE = 64 << 10  # For the time left, small files count by their nu
 
 class ProgressDisplay:
     def __init__(self) -> None:
-        self._live = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+        self._live = sys.stderr is not None and sys.stderr.isatty()
+        self._cell = CellBar() if in_notebook() else None
         self._bar: Any = None
         self._began = time.monotonic()
         self._next_line = _FIRST_LINE_SECONDS
@@ -26,17 +28,28 @@ class ProgressDisplay:
 
     def show(self, staging: Staging) -> None:
         text, elapsed = self._describe(staging), time.monotonic() - self._began
-        if self._live:
-            self._draw(staging, text)
+        done, total = _work(staging.progress.files, staging.progress.bytes), _total(staging)
+        share = min(1, done / total) if total else 0
+        if self._cell:
+            self._cell.draw(share, text)
+        elif self._live:
+            self._draw(share, text)
         elif elapsed >= self._next_line:
             self._next_line = elapsed + min(elapsed + 5, _MOST_SECONDS_BETWEEN_LINES)
             say(f"{staging.source}: {text}")
 
+    def interject(self, text: str) -> None:
+        if self._bar is not None:
+            self._bar.clear()
+        say(text)
+
     def close(self) -> None:
+        if self._cell:
+            self._cell.close()
         if self._bar is not None:
             self._bar.close()
 
-    def _draw(self, staging: Staging, text: str) -> None:
+    def _draw(self, share: float, text: str) -> None:
         if self._bar is None:
             from tqdm import tqdm
 
@@ -45,27 +58,30 @@ class ProgressDisplay:
             shape = "{percentage:3.0f}% {desc} |{bar}|"
             size: dict[str, Any] = {"dynamic_ncols": True}
             if not _knows_its_size():  # tqdm would take it to have no room, and draw nothing.
-                size = {"ncols": 100 if "ipykernel" in sys.modules else 79, "nrows": 24}
+                size = {"ncols": 79, "nrows": 24}
             self._bar = tqdm(total=1, bar_format=shape, leave=False, **size)
-        done, total = _work(staging.progress.files, staging.progress.bytes), _total(staging)
-        self._bar.n = min(1, done / total) if total else 0
+        self._bar.n = share
         self._bar.set_description_str(text)
 
     def _describe(self, staging: Staging) -> str:
         progress = staging.progress
         if not staging.files:
             return f"{staging.state}..."
+        if staging.state == "extracting":
+            return f"extracting {progress.files:,} files, {format_size(progress.bytes)}"
         more = "" if progress.listed else "+"
         parts = [
             f"{staging.state} {progress.files:,}/{staging.files:,}{more} files",
             f"{format_size(progress.bytes)}/{format_size(staging.bytes)}{more}",
         ]
         now, samples = time.monotonic(), self._samples
-        samples.append((now, staging.fetched_files, staging.fetched_bytes))
+        if staging.state != "copying":
+            samples.clear()
+        samples.append((now, progress.files, progress.bytes))
         while len(samples) > 2 and now - samples[0][0] > _RATE_SECONDS:
             samples.popleft()
         then, files, size = samples[0]
-        files, size = staging.fetched_files - files, staging.fetched_bytes - size
+        files, size = progress.files - files, progress.bytes - size
         if staging.state == "copying" and now > then and _work(files, size) > 0:
             left = _total(staging) - _work(progress.files, progress.bytes)
             parts.append(f"{format_size(size / (now - then))}/s")
@@ -88,6 +104,14 @@ def _work(files: int, size: int) -> int:
 
 def _total(staging: Staging) -> int:
     return _work(staging.files, staging.bytes)
+
+
+def contents(summary: Summary) -> str:
+    def table(counts: dict[str, int], most: int) -> str:
+        shown = [f"{name} {number:,}" for name, number in counts.items()]
+        return ", ".join(shown[:most] + ["..."] * (len(shown) > most))
+
+    return f"By folder: {table(summary.by_folder, 10)}. By type: {table(summary.by_type, 5)}."
 
 
 def say(text: str) -> None:

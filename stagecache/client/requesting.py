@@ -16,13 +16,19 @@ _POLL_SECONDS = 0.25
 def request_for(source: object, options: Mapping[str, object]) -> dict[str, Any]:
     """The JSON body. The daemon validates it."""
     named = absolute(source) if isinstance(source, (str, os.PathLike)) else None
+    listed = options.get("checksums")
+    if isinstance(listed, (str, os.PathLike)):
+        local = absolute(listed)
+        options = {**options, "checksums": local if os.path.isfile(local) else os.fspath(listed)}
     given = {name: value for name, value in options.items() if value not in (None, (), [])}
     return {"source": named} | {name: value for name, value in given.items() if value is not False}
 
 
 def submit(daemon: Daemon, request: Mapping[str, Any], name: str, wait: float) -> Staging:
-    limits = daemon.settings.limits()
-    return daemon.call_as_user(Staging, f"/stagings?wait={wait}", request, id=name, limits=limits)
+    """The request's `pack` is offered beside it, since it is no option of the daemon's."""
+    asked = {option: value for option, value in request.items() if option != "pack"}
+    more = {"id": name, "limits": daemon.settings.limits(), "pack": request.get("pack")}
+    return daemon.call_as_user(Staging, f"/stagings?wait={wait}", asked, **more)
 
 
 def new_name() -> str:

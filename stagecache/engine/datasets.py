@@ -59,7 +59,9 @@ class Datasets:
                 following = f"{tree.name}.{lines.tell() - first}" if lines.peek(1) else None
         except (ValueError, OverflowError, OSError):
             raise invalid("The cursor is not valid, or no longer.", "Start without one.") from None
-        files = [File(r.path, r.size, r.blake3, r.verified, r.checked_against) for r in records]
+        files = [
+            File(r.path, r.size, r.blake3, r.verdict, r.user or r.checked_against) for r in records
+        ]
         return FilePage(tree.header.version, files, following)
 
     async def plan(self, request: Request) -> Plan:
@@ -167,6 +169,7 @@ class Datasets:
                 files=tree.header.files,
                 bytes=tree.header.bytes,
                 verified=tree.header.verified,
+                summary=tree.header.summary,
                 warnings=tree.header.warnings,
                 created=moment(tree.header.created),
                 validated=moment(tree.validated),

@@ -17,6 +17,7 @@ from stagecache.errors import StagecacheError, explain, hide, name_some
 from stagecache.model import Notice
 from stagecache.store.inspection import Damage, spot_check
 from stagecache.store.manifest import Tree
+from stagecache.store.workspace import Workspace
 from stagecache.units import count, format_duration
 
 __all__ = ["Job", "Result"]
@@ -38,6 +39,9 @@ class Job:
 
     def close(self) -> None:
         self._passes.keep.close()
+
+    def workspace(self) -> Workspace:
+        return self._shelf.workspace(self._passes.new_claim().key)
 
     async def run(self) -> Result:
         with self._explaining():
@@ -78,7 +82,7 @@ class Job:
             if result := await self._serve(tree):
                 return result
             if self._options.offline:
-                raise self._not_cached("is damaged in the cache, and needs a new listing")
+                raise self._not_cached("cannot be mended or checked without a new listing")
         try:
             return await self._passes.build(repair=None)
         except StagecacheError as error:
@@ -111,16 +115,19 @@ class Job:
         return 0 <= time.time() - tree.validated < (self._options.max_age or 0)
 
     def _is_trusted(self, tree: Tree) -> bool:
-        return self._is_fresh(tree) and not tree.damaged and spot_check(tree)
+        is_checked = self._options.is_met_by(tree.header.check)
+        is_checked &= self._options.checksums in (None, tree.header.checksums_from)
+        return is_checked and self._is_fresh(tree) and not tree.damaged and spot_check(tree)
 
     def _as_it_is(self, tree: Tree) -> Result:
         self._passes.keep.enter_context(self._shelf.using(tree))
         return Result(tree, tree.header.warnings)
 
     async def _serve(self, tree: Tree) -> Result | None:
-        """That version, repaired if need be. None if it can no longer be had."""
+        """That version, repaired or checked further if need be. None if it can no longer be had."""
         damage = await self._passes.inspect(tree)
-        if not damage.paths:
+        options = self._options
+        if not damage.paths and options.is_met_by(tree.header.check) and not options.checksums:
             return self._as_it_is(tree)
         if damage.broken_manifest:
             return None
@@ -132,7 +139,7 @@ class Job:
         except StagecacheError as error:
             if error.code == "source_changed":
                 return None
-            if error.code != "no_space":
+            if damage.paths and error.code not in ("no_space", "bad_content", "invalid_request"):
                 error.message = f"The cached copy is damaged and needs its source. {error.message}"
             raise
         return result if result.tree.header.version == tree.header.version else None

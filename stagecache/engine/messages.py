@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
+
+from blake3 import blake3
 
 from stagecache.config import Settings
 from stagecache.engine.channel import Signal
@@ -24,18 +27,33 @@ class Order:
     location: Location
     options: Options
     settings: Settings
+    workers: int
     dataset: str
+    key: str  # Of the workspace. Datasets that differ only in their checks share it.
     endpoint: str
     workspace: Workspace
     trees: list[Tree]  # Any of these may lend its files.
     base: Tree | None  # The version that the result is compared with.
     repair: bool = False  # The base's manifest stands in for the listing.
+    is_pack: bool = False  # The source is a pack, and the tree is what it restores.
+    pack: Location | None = None  # A pack that may have some of the source's files.
     dry: bool = False
     metered: bool = False  # Each read needs a permit.
     contacted: bool = False  # The source has answered before, so it deserves patience.
     mounts: tuple[str, ...] = ()
     dropped: frozenset[str] = frozenset()  # Files that share their name with a folder.
     settled: str | None = None  # If given, only a listing with this digest is fetched.
+
+    @property
+    def is_first_pass(self) -> bool:
+        return not self.contacted
+
+    @property
+    def origin(self) -> str:
+        """Shared by every prefix of one place. The part that may hold a secret is hashed."""
+        place, mark, query = self.location.identity.partition("?")
+        hidden = mark + blake3(os.fsencode(query)).hexdigest(16) if mark else ""
+        return f"{self.endpoint} {place}{hidden}"
 
 
 @dataclass
@@ -47,6 +65,7 @@ class Need:
     bytes: int = 0
     fetch_files: int = 0
     fetch_bytes: int = 0
+    packed_files: int = 0  # Of those to fetch.
     present: Cost = field(default_factory=Cost)  # In the workspace already.
     missing: Cost = field(default_factory=Cost)  # Written by this pass.
     borrowed: dict[str, Cost] = field(default_factory=dict)  # By the tree that lends it.
@@ -65,10 +84,17 @@ class Fetched:
 
 @dataclass
 class Setbacks:
-    """Files that a fetcher had to leave."""
+    """What did not go as planned in a worker."""
 
     changed: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    damaged_shards: list[str] = field(default_factory=list)  # Their files came from the source.
+    mismatched: list[str] = field(default_factory=list)  # With the user's checksums.
+    notices: list[Notice] = field(default_factory=list)
+
+    def add(self, other: Setbacks) -> None:
+        for name, entries in vars(other).items():
+            getattr(self, name).extend(entries)
 
 
 @dataclass
@@ -78,12 +104,24 @@ class Unchanged:
     warnings: list[Notice]
 
 
+@dataclass
+class Chores:
+    """A round of work on files that are on disk already."""
+
+    state: Literal["extracting", "checking"]
+    count: int
+
+
 class NamesDropped(Signal):
     """Start again without these files."""
 
     @property
     def names(self) -> frozenset[str]:
         return frozenset(self.args)
+
+
+class FoundPack(Signal):
+    """Start again, and read the source as a pack."""
 
 
 class Unsettled(Signal):
@@ -100,7 +138,16 @@ class Supervisor(Protocol):
     async def reserve(self, need: Need) -> bool:
         """Whether there is room to write all that is missing. Raises if there never will be."""
 
-    async def report(self, fetched: Fetched) -> None: ...
+    async def report(self, fetched: Fetched, from_source: bool) -> None: ...
+
+    async def extend(self, cost: Cost) -> None:
+        """Reserve more space, or with negative figures give some back."""
+
+    async def extracted(self, members: Fetched) -> None: ...
+
+    async def share_extracted(self, key: str) -> None: ...
+
+    async def deleted(self, archive: Cost) -> None: ...
 
     async def permit(self, size: int) -> None:
         """Returns when that many bytes may be read."""
@@ -110,8 +157,8 @@ class Supervisor(Protocol):
     async def take(self) -> bytes | None:
         """The lead's next batch, or None after the last."""
 
-    async def access(self, rejected: bytes | None) -> bytes:
-        """The lead's credentials."""
+    async def access(self, rejected: bytes | None, to_pack: bool) -> bytes:
+        """The lead's credentials, for the source or for the order's pack."""
 
 
 class Listener(Protocol):

@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 
 MOST_MIRRORS = 100
 _TIMES = {"every": 300.0, "settle": 10.0}
-_FIELDS = ["source", *_TIMES, "include", "exclude", "keep_junk", "on_bad"]
+_FIELDS = ["source", *_TIMES, "include", "exclude", "keep_junk", "extract", "extract_nested"]
+_FIELDS += ["on_bad", "check", "checksums"]
 _SHORTEST_PERIOD = 1.0
 _LONGEST_WAIT_AFTER_A_FAILURE = 60.0
 _SHORTEST_REST = 0.5
@@ -43,7 +44,9 @@ class _Keeper:
         self._location, self._options, times = _parse(fields)
         shape = self._options.shape()
         name = blake3(json.dumps([self._location.identity, shape]).encode()).hexdigest(4)
-        self.mirror = Mirror(name, self._location.name, shape, *times, from_config)
+        self.mirror = Mirror(
+            name, self._location.name, shape | self._options.checks(), *times, from_config
+        )
         self.has_secrets = bool(self._location.secrets)
         self._resources = resources
         self._stirred = asyncio.Event()

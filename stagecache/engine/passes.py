@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from blake3 import blake3
 
 from stagecache.engine.channel import PeerLost
-from stagecache.engine.messages import NamesDropped, Need, Order, Unchanged
+from stagecache.engine.messages import FoundPack, NamesDropped, Need, Order, Unchanged
 from stagecache.engine.pool import Crew, Worker
 from stagecache.engine.publishing import publish
 from stagecache.engine.resources import Request, Resources
@@ -92,11 +92,17 @@ class Passes:
 
     async def plan(self, repair: Tree | None) -> Need:
         order = replace(self._order(repair), dry=True)
-        try:
-            return await self._with_lead(lambda lead: lead.does.plan(order))
-        except NamesDropped as signal:
-            order = replace(order, dropped=signal.names)
-            return await self._with_lead(lambda lead: lead.does.plan(order))
+
+        async def ask(lead: Worker) -> Need:
+            return await lead.does.plan(order)
+
+        while True:
+            try:
+                return await self._with_lead(ask)
+            except NamesDropped as signal:
+                order = replace(order, dropped=signal.names)
+            except FoundPack:
+                order = replace(order, is_pack=True)
 
     async def build(self, repair: Tree | None) -> Result:
         claim, task = self.new_claim(), asyncio.current_task()
@@ -113,6 +119,8 @@ class Passes:
                     return await self._with_lead(lambda lead: self._pass(lead, claim, repair))
                 except NamesDropped as signal:
                     self._learnt["dropped"] = signal.names
+                except FoundPack:
+                    self._learnt["is_pack"] = True
                 except BulkLaneFull:
                     self.tally.state = "queued"
                 except StagecacheError as error:
@@ -134,12 +142,15 @@ class Passes:
             location=self._request.location,
             options=self._options,
             settings=resources.settings,
+            workers=resources.pool.size,
             dataset=self._dataset,
+            key=self._key,
             endpoint=self._endpoint,
             workspace=self._shelf.workspace(self._key),
             trees=[*self._shelf.trees.values()],
             base=base,
             repair=repair is not None,
+            pack=self._request.pack,
             metered=self._settled is not None or resources.bandwidth.limit is not None,
             mounts=tuple(base.header.mounts) if base else (),
             settled=self._settled,
@@ -167,12 +178,16 @@ class Passes:
         if outcome.changed:
             raise changed(outcome.changed[0])
         self.tally.state = "checking"
-        header = await lead.does.seal(outcome)
+        header = await lead.does.seal()
         if header is None:
             raise changed("the cache's own work folder")
         tree = await publish(header, claim, lead, self._resources, self.keep)
         self._resources.index_soon(self._request.credentials)
-        return Result(tree, tree.header.warnings)
+        damaged = [
+            Notice("pack_damaged", f"The pack's {shard} is damaged; the source made up for it.")
+            for shard in sorted({*outcome.damaged_shards})
+        ]
+        return Result(tree, tree.header.warnings + outcome.notices + damaged)
 
     def _confirm(self, order: Order, outcome: Unchanged, began: float) -> Result:
         tree = order.base

@@ -25,6 +25,7 @@ class Request:
     location: Location
     options: Options
     credentials: Credentials = field(repr=False)
+    pack: Location | None = None
 
 
 class Resources:

@@ -19,6 +19,7 @@ from stagecache.engine.job import Job, Result
 from stagecache.engine.jobs import Jobs
 from stagecache.engine.resources import Request, Resources
 from stagecache.errors import StagecacheError, explain, to_info
+from stagecache.files import Arrivals
 from stagecache.location import Location, parse_location
 from stagecache.model import ENDED, LeaseTerm, Notice, Progress, Staging, moment
 from stagecache.options import Options
@@ -77,16 +78,18 @@ class Stagings:
         options: Options,
         credentials: Credentials | None,
         name: str | None = None,
+        pack: Location | None = None,
     ) -> str:
         """A client that chooses the name can ask again, after a restart too, for one staging."""
         self._forget_old()
-        request = Request(location, options, credentials or self._resources.own_credentials())
+        request = Request(location, options, credentials or self._resources.own_credentials(), pack)
         name = name or secrets.token_hex(6)
         if entry := self._entries.get(name):
             if entry in self._waiting:
                 self._start(entry, request)
             return name
-        resumes = not location.secrets and (credentials is None or location.scheme == "file")
+        is_local = location.scheme == "file" and not pack
+        resumes = not location.secrets and (credentials is None or is_local)
         staging = Staging(name, self._node, location.name)
         entry = self._entries[name] = _Entry(_Stored(staging, options, resumes, time.time()))
         self._save(entry)
@@ -108,6 +111,10 @@ class Stagings:
         latest = set(islice(reversed(self._ended), most_ended))
         shown = (name for name in self._entries if name in latest or name not in self._ended)
         return [_view(self._entries[name]) for name in shown][::-1]
+
+    def arrivals(self, name: str, offset: int) -> Arrivals:
+        job = self._find(name).job
+        return job.workspace().arrivals(offset) if job and job.dataset else Arrivals("", [], 0)
 
     async def cancel(self, name: str) -> Staging:
         entry = self._find(name)
@@ -198,6 +205,7 @@ class Stagings:
             bytes=header.bytes,
             progress=Progress(header.files, header.bytes, True),
             verified=header.verified,
+            summary=header.summary,
             stale=result.stale,
             warnings=result.warnings,
             lease=lease,

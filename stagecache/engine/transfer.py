@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
+from typing import Any
 
-from stagecache.engine.messages import Fetched, Need, Order, Setbacks, Unchanged
+from stagecache.engine.messages import Chores, Fetched, Need, Order, Setbacks, Unchanged
 from stagecache.engine.metering import Meter
 from stagecache.engine.pool import Crew, Worker
 from stagecache.engine.resources import Resources
@@ -43,7 +46,8 @@ class Transfer:
         self._meter = Meter(resources.bandwidth, self._background)
         self.need: Need | None = None
         self.damage: dict[str, Damage] = {}
-        self._done = Fetched()
+        self._done, self._extracted = Fetched(), Fetched()
+        self._extending = asyncio.Lock()
         self._helpers = 0
         self._setbacks = Setbacks()
         self._unchanged: Unchanged | None = None
@@ -52,22 +56,41 @@ class Transfer:
         self._crew, self._lead = crew, await crew.lead()
         self._lead.channel.target = self
         self._resources.space.begin_pass(self._claim)
-        self._tasks = Tasks(self._work(self._lead))
+        self._tasks = Tasks(self._fetch(self._lead))
         try:
             await self._tasks.join()
         finally:
             self._resources.bandwidth.foreground.discard(self)
         crew.release(keep=1)
-        return self._unchanged or self._setbacks
+        if self._unchanged or self._setbacks.changed:
+            return self._unchanged or self._setbacks
+        self._tally.state = "checking"
+        latest = self._setbacks
+        while chores := await self._lead.does.next_chores(latest):
+            latest = await self._do(chores)
+        return self._setbacks
 
-    async def _work(self, worker: Worker) -> None:
+    async def _fetch(self, worker: Worker) -> None:
         does = worker.does
         outcome = await (does.lead if worker is self._lead else does.help)(self._order)
         if isinstance(outcome, Unchanged):
             self._unchanged = outcome
         else:
-            self._setbacks.changed += outcome.changed
-            self._setbacks.problems += outcome.problems
+            self._setbacks.add(outcome)
+
+    async def _do(self, chores: Chores) -> Setbacks:
+        async def work(worker: Worker) -> None:
+            setbacks.add(await worker.does.do_chores(self._order))
+
+        setbacks = Setbacks()
+        self._tally.state = chores.state
+        self._tasks = Tasks(work(self._lead))
+        workers = 1 if self._background else self._resources.pool.size
+        for _ in range(min(chores.count, workers) - 1):
+            self._tasks.spawn(self._hire_helper(work), background=True)
+        await self._tasks.join()
+        self._crew.release(keep=1)
+        return setbacks
 
     async def reserve(self, need: Need) -> bool:
         self.need = need
@@ -82,9 +105,10 @@ class Transfer:
             self._add_helpers(need)
         return granted
 
-    async def report(self, fetched: Fetched) -> None:
-        self._tally.fetched_files += fetched.files
-        self._tally.fetched_bytes += fetched.bytes
+    async def report(self, fetched: Fetched, from_source: bool) -> None:
+        if from_source:
+            self._tally.fetched_files += fetched.files
+            self._tally.fetched_bytes += fetched.bytes
         self._done.files += fetched.files
         self._done.bytes += fetched.bytes
         claim = self._claim
@@ -97,6 +121,26 @@ class Transfer:
                 grown = replace(need, missing=claim.written + _ROOM_FOR_AN_UNKNOWN_SIZE)
                 await self._resources.space.reserve(claim, grown)
 
+    async def extend(self, cost: Cost) -> None:
+        async with self._extending:
+            if self.need:
+                self.need = replace(self.need, missing=self._claim.missing + cost)
+                await self._resources.space.reserve(self._claim, self.need)
+
+    async def extracted(self, members: Fetched) -> None:
+        self._claim.written += Cost(members.written, members.files)
+        self._extracted.files += members.files
+        self._extracted.bytes += members.bytes
+        self._tally.files, self._tally.bytes = self._extracted.files, self._extracted.bytes
+        self._tally.progress = Progress(self._extracted.files, self._extracted.bytes)
+
+    async def share_extracted(self, key: str) -> None:
+        await self._lead.does.share_extracted(key)
+
+    async def deleted(self, archive: Cost) -> None:
+        self._claim.written += Cost(-archive.bytes)
+        await self.extend(Cost(-archive.bytes))
+
     async def permit(self, size: int) -> None:
         await self._meter.permit(size)
 
@@ -108,8 +152,8 @@ class Transfer:
     async def take(self) -> bytes | None:
         return await self._lead.does.take()
 
-    async def access(self, rejected: bytes | None) -> bytes:
-        return await self._lead.does.access(rejected)
+    async def access(self, rejected: bytes | None, to_pack: bool) -> bytes:
+        return await self._lead.does.access(rejected, to_pack)
 
     def _show(self, need: Need) -> None:
         tally = self._tally
@@ -122,14 +166,15 @@ class Transfer:
 
     def _add_helpers(self, need: Need) -> None:
         files, size = need.fetch_files - self._done.files, need.fetch_bytes - self._done.bytes
+        files -= need.packed_files * 9 // 10  # These come many to a request.
         useful = min(files - 1, files // _FILES_FOR_A_HELPER + size // _BYTES_FOR_A_HELPER)
         fair = math.ceil(self._resources.pool.size / len(self._resources.bandwidth.foreground)) - 1
         while need.spreads and self._helpers < min(useful, fair):
             self._helpers += 1
             # In the background: if the lead finishes first, nobody waits for this one to start.
-            self._tasks.spawn(self._hire_helper(), background=True)
+            self._tasks.spawn(self._hire_helper(self._fetch), background=True)
 
-    async def _hire_helper(self) -> None:
+    async def _hire_helper(self, work: Callable[[Worker], Coroutine[Any, Any, None]]) -> None:
         helper = await self._crew.hire()
         helper.channel.target = self
-        self._tasks.spawn(self._work(helper))
+        self._tasks.spawn(work(helper))

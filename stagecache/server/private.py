@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from stagecache.credentials import Credentials
 from stagecache.engine import resources
 from stagecache.engine.engine import Engine
 from stagecache.errors import invalid
+from stagecache.location import parse_location
 from stagecache.model import Notice
 from stagecache.server.replies import body_of, reply, staging_reply
 from stagecache.server.routes import Wait, parse_request
@@ -21,6 +22,7 @@ class _Asked:
     credentials: Credentials
     request: dict[str, Any] = field(default_factory=dict)
     id: str | None = None
+    pack: str | None = None
     limits: dict[str, str] = field(default_factory=dict)  # As the client's own settings have them.
 
 
@@ -39,7 +41,10 @@ def router(engine: Engine, stop: Callable[[], None]) -> APIRouter:
     @routes.post("/stagings")
     async def stage(request: Request, wait: Wait = 0) -> Response:
         asked = await _read(request)
-        name = engine.stagings.submit(*parse_request(asked.request), asked.credentials, asked.id)
+        pack = parse_location(asked.pack) if asked.pack else None
+        name = engine.stagings.submit(
+            *parse_request(asked.request), asked.credentials, asked.id, pack
+        )
         staging = await engine.stagings.get(name, wait)
         in_force = engine.resources.settings.limits()
         ignored = [
@@ -51,6 +56,10 @@ def router(engine: Engine, stop: Callable[[], None]) -> APIRouter:
             if in_force.get(setting) != value
         ]
         return staging_reply(replace(staging, warnings=staging.warnings + ignored))
+
+    @routes.get("/stagings/{id}/arrivals")
+    async def arrivals(id: str, offset: Annotated[int, Query(ge=0)]) -> Response:
+        return reply(engine.stagings.arrivals(id, offset))
 
     @routes.post("/plans")
     async def plan(request: Request) -> Response:

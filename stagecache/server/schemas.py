@@ -23,7 +23,14 @@ _TREE = {
     "include": _PATTERNS,
     "exclude": _PATTERNS,
     "keep_junk": _SWITCH,
+    "extract": _SWITCH,
+    "extract_nested": _SWITCH,
     "on_bad": {"enum": ["fail", "skip", "keep", None]},
+    "check": {"enum": ["none", "quick", "full", None]},
+    "checksums": {
+        "type": ["string", "null"],
+        "description": "A checksum list: an absolute path, a URL, or a path inside the source",
+    },
 }
 
 

@@ -30,6 +30,6 @@ def blocks(size: int) -> int:
 
 def bookkeeping(files: int, folders: int, name_length: int) -> Cost:
     """What a tree takes besides its files' bytes. No other tree shares this."""
-    own_entries = 6  # Its own folders, manifest and journal.
+    own_entries = 7  # Its own folders, manifest and journal.
     size = files * _BOOKKEEPING + 3 * name_length + (folders + own_entries) * _BLOCK
     return Cost(size, folders + own_entries)

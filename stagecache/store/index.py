@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 
 from xxhash import xxh3_64_intdigest
 
-from stagecache.files import Record, RemoteFile
+from stagecache.files import Record, RemoteFile, by_content
 from stagecache.store.databases import is_corruption, remove_database
 from stagecache.store.disk import Disk
 from stagecache.store.manifest import BrokenManifest, Header, RecordFile, Tree, read_records
@@ -37,6 +37,10 @@ _MOST_OPEN_MANIFESTS = 64
 def proofs_of_equality(origin: str, single: bool, file: RemoteFile | Record) -> list[str]:
     """Two files with one of these in common hold the same bytes."""
     proofs = []
+    if isinstance(file, Record):
+        proofs.append(f"{by_content('', 0, file.blake3).content}\0{file.size}")
+    if file.is_inside_another:
+        return proofs or [f"{file.content}\0{file.size}"]
     if file.tag:
         proofs.append(f"{origin if single else f'{origin}/{file.path}'}\0{file.size}\0{file.tag}")
     if file.content and (isinstance(file, RemoteFile) or file.verified == "provider_checksum"):

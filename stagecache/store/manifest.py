@@ -12,18 +12,20 @@ import msgspec
 from blake3 import blake3
 
 from stagecache.files import RECORDS, Lines, Record
-from stagecache.model import Notice, Verified
+from stagecache.model import Notice, Summary, Verified
 from stagecache.store.cost import Cost
 from stagecache.store.disk import Disk
 
 MANIFEST = "manifest.jsonl"
 DATA = "data"
+EXTRAS = "extras"  # The logs of archives, and bad files that were skipped.
 _WRITE_SIZE = 1 << 20
 
 
 class Header(msgspec.Struct, kw_only=True):
     serial: str  # New each time a manifest is written.
     dataset: str
+    key: str  # Of the workspace in which it was made.
     source: str
     endpoint: str
     origin: str  # Stands for the source's place, so that other prefixes can find its files.
@@ -40,6 +42,12 @@ class Header(msgspec.Struct, kw_only=True):
     lineage: list[str]  # Trees with a name in common here may share files.
     created: float
     listed: float
+    summary: Summary
+    check: str
+    checksums: str  # The BLAKE3 of the user's list, if one was enforced.
+    checksums_from: str | None
+    archives: list[str]  # The names of their logs.
+    rejected: list[Record] = []
 
 
 _HEADERS = Lines(Header)
@@ -67,6 +75,10 @@ class Tree:
     @property
     def data(self) -> str:
         return f"{self.folder}/{DATA}"
+
+    @property
+    def extras(self) -> str:
+        return f"{self.folder}/{EXTRAS}"
 
     @property
     def manifest(self) -> str:

@@ -25,24 +25,34 @@ from stagecache.store.manifest import (
     write_manifest,
 )
 from stagecache.store.workspace import Workspace
+from stagecache.units import count
 
 
 class Tampered(Exception):
     """A file vanished from the workspace, or changed in it."""
 
 
-def seal(workspace: Workspace, paths: Collection[str], draft: Header) -> Header:
-    """Write the manifest. `draft` lacks what comes from the files: version, counts and bytes."""
+def seal(
+    workspace: Workspace,
+    paths: Collection[str],
+    journal: dict[str, int],
+    draft: Header,
+    own_list: str | None,
+) -> Header:
+    """Write the manifest. `draft` lacks what comes from the files: version, counts and bytes.
+
+    `journal` has the offset of each record, and is emptied. `own_list` is the user's checksum list.
+    """
     if os.path.exists(f"{workspace.tree}/{DATA.upper()}"):
         _refuse_names_that_fold_together(paths)
-    journal = workspace.record_offsets()
     try:
         offsets = [journal[path] for path in sorted(paths, key=os.fsencode)]
     except KeyError as missing:
         raise Tampered(missing.args[0]) from None
-    del journal
+    journal.clear()
     verified: Counter[str] = Counter()
-    size = on_disk = 0
+    size, on_disk = 0, sum(blocks(entry.stat().st_size) for entry in os.scandir(workspace.extras))
+    unlisted: list[str] = []
     encoded: list[str] = []
 
     def checked_records() -> Iterator[Record]:
@@ -51,7 +61,9 @@ def seal(workspace: Workspace, paths: Collection[str], draft: Header) -> Header:
         for offset in offsets:
             record = records.at(offset)
             _expect_in_place(f"{data}/{record.path}", record)
-            verified[record.verified] += 1
+            verified[record.verdict] += 1
+            if draft.checksums and not record.user and record.path != own_list:
+                unlisted.append(record.path)
             size += record.size
             on_disk += blocks(record.size)
             if record.encoding:
@@ -66,8 +78,9 @@ def seal(workspace: Workspace, paths: Collection[str], draft: Header) -> Header:
             files=len(offsets),
             bytes=size,
             verified=Verified(**verified),
-            cost=draft.cost + Cost(on_disk, len(offsets)),
-            warnings=draft.warnings + _encoding_notice(encoded),
+            cost=draft.cost
+            + Cost(on_disk, len(offsets) + len(draft.archives) + len(draft.rejected)),
+            warnings=draft.warnings + _encoding_notice(encoded) + _unlisted_notice(unlisted),
         )
         write_manifest(workspace.disk, workspace.manifest, header, map(records.line_at, offsets))
     workspace.set_folder_modes(0o555)
@@ -89,6 +102,13 @@ def _encoding_notice(paths: list[str]) -> list[Notice]:
         f"{name_some(paths)}."
     )
     return [Notice("content_encoding", message)] if paths else []
+
+
+def _unlisted_notice(paths: list[str]) -> list[Notice]:
+    message = (
+        f"Your checksum list does not vouch for {count(len(paths), 'file')}: {name_some(paths)}."
+    )
+    return [Notice("not_in_checksums", message)] if paths else []
 
 
 def _refuse_names_that_fold_together(paths: Collection[str]) -> None:
@@ -117,5 +137,12 @@ def adopt(twin: Tree, sealed: Tree, disk: Disk) -> Header:
     )
     draft = f"{sealed.manifest}.new"  # Beside the twin, a crash would leave it for good.
     write_manifest(disk, draft, header, lines())
+    extras = os.listdir(sealed.extras)
+    for name in extras:
+        disk.share(f"{sealed.extras}/{name}", f"{twin.extras}/{name}")
+    if extras:
+        disk.sync_tree(twin.extras, len(extras))
     disk.replace(draft, twin.manifest)
+    for name in {*os.listdir(twin.extras)} - {*extras}:
+        disk.remove(f"{twin.extras}/{name}")
     return header

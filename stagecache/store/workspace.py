@@ -11,18 +11,19 @@ import contextlib
 import os
 import stat
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 from awscrt.checksums import crc32c
 from blake3 import blake3
 
-from stagecache.files import RECORDS, Record, RemoteFile
+from stagecache.files import RECORDS, Arrivals, Record, RemoteFile
 from stagecache.store.disk import Disk
 from stagecache.store.inspection import fault_of, watermark
-from stagecache.store.manifest import DATA, MANIFEST, RecordFile
+from stagecache.store.manifest import DATA, EXTRAS, MANIFEST, RecordFile
 
 PIECE = 4 << 20
+_ARRIVALS_AT_ONCE = 1 << 20
 _SYNCED, _RESUMED = b"#synced", b"#resumed"
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
@@ -46,6 +47,10 @@ class Workspace:
         return f"{self.tree}/{MANIFEST}"
 
     @property
+    def extras(self) -> str:
+        return f"{self.tree}/{EXTRAS}"
+
+    @property
     def journal(self) -> str:
         return f"{self.folder}/journal"
 
@@ -53,12 +58,16 @@ class Workspace:
     def parts(self) -> str:
         return f"{self.folder}/parts"
 
+    def aside(self, part: str) -> str:
+        """A place outside the tree, spelled as a path in it."""
+        return f"../../parts/{part}.whole"
+
     def exists(self) -> bool:
         return os.path.isdir(self.folder)
 
     def open(self) -> None:
         """Create it, or make what is there writable again."""
-        for folder in (self.folder, self.parts, self.tree, self.data):
+        for folder in (self.folder, self.parts, self.tree, self.data, self.extras):
             self._make_folder(folder)
         self.disk.remove(self.manifest)
         self.set_folder_modes(0o755)
@@ -83,6 +92,21 @@ class Workspace:
 
     def put(self, relative: str, data: bytes) -> os.stat_result:
         return self.disk.put(f"{self.data}/{relative}", data, 0o444)
+
+    def add(self, relative: str) -> int:
+        """Create a file where there is none."""
+        return self.disk.open(f"{self.data}/{relative}", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o444)
+
+    def add_folder(self, relative: str) -> None:
+        with contextlib.suppress(FileExistsError):
+            self.disk.make_folder(f"{self.data}/{relative}")
+
+    def set_aside(self, rejected: list[Record], keep: Iterable[str]) -> None:
+        """Leave in the extras only these files, and the logs named in `keep`."""
+        for record in rejected:
+            self.disk.share(f"{self.data}/{record.path}", f"{self.extras}/{record.blake3}")
+        for name in {*os.listdir(self.extras)} - {*keep, *(record.blake3 for record in rejected)}:
+            self.disk.remove(f"{self.extras}/{name}")
 
     def record(self, records: Iterable[Record]) -> None:
         self._append(b"".join(map(RECORDS.encode, records)))
@@ -120,6 +144,33 @@ class Workspace:
     def record_offsets(self) -> dict[str, int]:
         """The offset of each path's latest record."""
         return self._scan_journal()[0]
+
+    def flawed(self, offsets: dict[str, int]) -> Iterator[Record]:
+        """Of the records at these offsets."""
+        offset = 0
+        with open(self.journal, "rb") as lines:
+            for line in lines:
+                if b'"flaw"' in line:
+                    with contextlib.suppress(ValueError):
+                        record = RECORDS.decode(line)
+                        if record.flaw and offsets.get(record.path) == offset:
+                            yield record
+                offset += len(line)
+
+    def arrivals(self, offset: int) -> Arrivals:
+        try:
+            with open(self.journal, "rb") as journal:
+                # A shorter journal is that of a new attempt.
+                offset = journal.seek(offset if offset <= os.fstat(journal.fileno()).st_size else 0)
+                text = journal.read(_ARRIVALS_AT_ONCE)
+        except FileNotFoundError:
+            text, offset = b"", 0
+        whole = text[: text.rfind(b"\n") + 1]
+        records = []
+        for line in filter(None, whole.splitlines()):
+            with contextlib.suppress(ValueError):
+                records.append(RECORDS.decode(line))
+        return Arrivals(self.data, records, offset + len(whole), len(text) == _ARRIVALS_AT_ONCE)
 
     def read_journal(self) -> tuple[dict[str, int], int]:
         """The records to resume from, and the time up to which their files are synced."""

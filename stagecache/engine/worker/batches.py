@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from stagecache.files import REMOTE_FILES, RemoteFile
 
 _MOST_FILES = 128
+_MOST_PACKED_FILES = 4096  # These come many to a request.
 _MOST_BYTES = 16 << 20
 
 
@@ -31,7 +32,10 @@ class Batches:
         for file in files:
             lines.append(REMOTE_FILES.encode(file))
             size += file.size or 0
-            if len(lines) >= _MOST_FILES or size >= _MOST_BYTES:
+            if (
+                len(lines) >= (_MOST_PACKED_FILES if file.packed else _MOST_FILES)
+                or size >= _MOST_BYTES
+            ):
                 self._held.append(b"".join(lines))
                 lines, size = [], 0
         if lines:
@@ -41,6 +45,10 @@ class Batches:
         self._released += self._held
         self._held.clear()
         self._news.set()
+
+    def offer(self, chores: Iterable[bytes]) -> None:
+        """After `close`: a further round of work, all known at once."""
+        self._released += chores
 
     def close(self) -> None:
         self._closed = True

@@ -10,9 +10,10 @@ from typing import Protocol
 
 import xxhash
 from awscrt import checksums
+from blake3 import blake3
 
 from stagecache.errors import StagecacheError
-from stagecache.files import Record, RemoteFile
+from stagecache.files import Record, RemoteFile, Verdict
 from stagecache.sources.protocol import Checksum, Proof
 
 
@@ -34,6 +35,7 @@ class _Crc:
 
 
 HASHERS: dict[str, Callable[[], Hasher]] = {
+    "blake3": blake3,
     "crc32": partial(_Crc, checksums.crc32, 4),
     "crc32c": partial(_Crc, checksums.crc32c, 4),
     "crc64nvme": partial(_Crc, checksums.crc64nvme, 8),
@@ -68,25 +70,29 @@ def holds_for(checksum: Checksum | None, data: bytes) -> bool:
 
 
 def record_of(
-    file: RemoteFile, proof: Proof, blake3: str, size: int, inode: int, mtime_ns: int
+    file: RemoteFile, proof: Proof, digest: str, size: int, inode: int, mtime_ns: int
 ) -> Record:
     checksum = proof.checksum
     against = "size" if file.size is not None else "end of stream"
     if checksum:
         parts = f"-{len(checksum.parts)}" if checksum.parts else ""
         against = f"{checksum.algorithm}:{checksum.digest.hex()}{parts}"
+    verified: Verdict = "provider_checksum" if checksum else "size_only"
+    encoding = proof.encoding
+    if packed := file.packed:
+        verified, against, encoding = packed.verified, packed.checked_against, packed.encoding
     return Record(
-        file.path,
+        file.place,
         size,
-        blake3,
-        "provider_checksum" if checksum else "size_only",
+        digest,
+        verified,
         against,
         inode,
         mtime_ns,
         file.tag,
         file.content,
         file.ref,
-        proof.encoding,
+        encoding,
     )
 
 

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 
+import msgspec
 from blake3 import blake3
 
+from stagecache.content import pack
 from stagecache.engine.messages import Fetched, Order, Setbacks, Supervisor
 from stagecache.engine.tasks import Gate, Tasks
 from stagecache.engine.worker.batches import unpack
 from stagecache.engine.worker.checksums import holds_for, mismatch, record_of
+from stagecache.engine.worker.examining import check_bytes
 from stagecache.engine.worker.large import LargeFile
-from stagecache.engine.worker.retry import Call, Reader
-from stagecache.engine.worker.selection import refusal
-from stagecache.engine.worker.spans import Span
+from stagecache.engine.worker.packs import Run, runs_of
+from stagecache.engine.worker.problems import refusal
+from stagecache.engine.worker.retry import Call
+from stagecache.engine.worker.signing_in import Readers
+from stagecache.engine.worker.spans import Buffer, Span
 from stagecache.errors import StagecacheError
 from stagecache.files import Record, RemoteFile
-from stagecache.sources.protocol import Proof, Unusable
+from stagecache.sources.protocol import Checksum, Proof, Unusable
 from stagecache.store.cost import blocks
 
 LARGEST_BUFFERED = 8 << 20
@@ -32,13 +37,15 @@ _REFUSALS_THAT_SAY_ENOUGH = 100
 
 
 class Fetcher:
-    def __init__(self, order: Order, reader: Reader, supervisor: Supervisor) -> None:
-        self._order, self._reader, self._supervisor = order, reader, supervisor
-        self._workspace = order.workspace
+    def __init__(self, order: Order, readers: Readers, supervisor: Supervisor) -> None:
+        self._order, self._supervisor, self._workspace = order, supervisor, order.workspace
+        self._source, self._pack = readers.source, readers.pack
         self._budget = Gate(_BUDGET)
         self._large_files = Gate(_MOST_LARGE_FILES)
         self._records: list[Record] = []
         self._fetched = Fetched()
+        # Only what is read from the source counts as fetched.
+        self._unpacked = self._fetched if order.is_pack else Fetched()
         self._setbacks = Setbacks()
 
     async def run(self, take: Callable[[], Awaitable[bytes | None]]) -> Setbacks:
@@ -54,49 +61,49 @@ class Fetcher:
 
     async def _dispatch(self, take: Callable[[], Awaitable[bytes | None]]) -> None:
         while batch := await take():
-            await self._reader.open()
-            for file in unpack(batch):
-                if file.size is not None and file.size <= LARGEST_BUFFERED:
-                    await self._budget.enter(file.size)
-                    await self._reader.pacer.enter()
-                    self._tasks.spawn(self._fetch_small(file, file.size))
-                else:
-                    weight = min(file.size or _BUDGET // 16, _BUDGET_OF_A_LARGE_FILE)
-                    await self._large_files.enter()
-                    await self._budget.enter(weight)
-                    self._tasks.spawn(self._fetch_large(file, weight))
+            await self._start(unpack(batch))
             async with self._budget.passing(_BUDGET // 2):
                 pass
 
+    async def _start(self, files: Iterable[RemoteFile]) -> None:
+        opened = None
+        for work in runs_of(files, LARGEST_BUFFERED):
+            file = work.span if isinstance(work, Run) else work
+            reader = self._pack if file.packed else self._source
+            if reader is not opened:
+                await (opened := reader).open()
+            if file.size is None or file.size > LARGEST_BUFFERED:
+                weight = min(file.size or _BUDGET // 16, _BUDGET_OF_A_LARGE_FILE)
+                await self._large_files.enter()
+                await self._budget.enter(weight)
+                self._tasks.spawn(self._fetch_large(file, weight))
+            else:
+                await self._budget.enter(file.size)
+                await reader.pacer.enter()
+                if isinstance(work, Run):
+                    self._tasks.spawn(self._fetch_run(work, file.size))
+                else:
+                    self._tasks.spawn(self._fetch_small(file, file.size))
+
     async def _fetch_small(self, file: RemoteFile, size: int) -> None:
         try:
-            with self._noting_setbacks(file):
-                data, proof = await self._download(file, size)
-                info = self._workspace.put(file.path, data)
-                digest = blake3(data).hexdigest()
-                self._records.append(
-                    record_of(file, proof, digest, size, info.st_ino, info.st_mtime_ns)
-                )
-                self._fetched.files += 1
-                self._fetched.written += blocks(size)
+            data, proof = await self._download(file, size)
+        except (StagecacheError, Unusable) as error:
+            self._note(error, file)
+        else:
+            self._store(file, data, blake3(data).hexdigest(), proof, self._fetched)
         finally:
-            self._reader.pacer.finished(size)
+            self._source.pacer.finished(size)
             self._budget.leave(size)
 
     async def _download(self, file: RemoteFile, size: int) -> tuple[bytes, Proof]:
-        chunks: list[bytes] = []
-
-        def take(offset: int, data: bytes) -> None:
-            if not offset:
-                chunks.clear()
-            chunks.append(data)
-
+        buffer = Buffer()
         for _ in range(_MOST_FETCHES):
             if self._order.metered:
                 await self._supervisor.permit(size)
-            came_along = await Span(self._reader, file, None, take, self._fetched).read()
+            came_along = await Span(self._source, file, None, buffer.take, self._fetched).read()
             proof = came_along or await self._proof(file, True)
-            data = b"".join(chunks)
+            data = b"".join(buffer)
             if holds_for(proof.checksum, data):
                 return data, proof
             if proof.checksum and proof.checksum.assumed:
@@ -105,9 +112,52 @@ class Fetcher:
                     return data, proof
         raise mismatch(file, proof.checksum)
 
+    async def _fetch_run(self, run: Run, size: int) -> None:
+        buffer, left = Buffer(), run.members
+        try:
+            with self._falling_back(lambda: [file for file, _ in left]):
+                for _ in range(_MOST_FETCHES):
+                    if self._order.metered:
+                        await self._supervisor.permit(size)
+                    await Span(self._pack, run.span, None, buffer.take, self._unpacked).read()
+                    left = self._store_members(left, b"".join(buffer))
+                    if not left:
+                        return
+                raise mismatch(left[0][0], None)
+        finally:
+            self._pack.pacer.finished(size)
+            self._budget.leave(size)
+
+    def _store_members(
+        self, members: list[tuple[RemoteFile, slice]], data: bytes
+    ) -> list[tuple[RemoteFile, slice]]:
+        """Returns those that are damaged."""
+        damaged = []
+        for file, place in members:
+            digest = blake3(content := data[place]).hexdigest()
+            if file.packed and digest == file.packed.blake3:
+                self._store(file, content, digest, Proof(), self._unpacked)
+            else:
+                damaged.append((file, place))
+        return damaged
+
+    def _store(
+        self, file: RemoteFile, data: bytes, digest: str, proof: Proof, count: Fetched
+    ) -> None:
+        info = self._workspace.put(file.place, data)
+        size = len(data)
+        record = record_of(file, proof, digest, size, info.st_ino, info.st_mtime_ns)
+        if not file.stored_as:
+            check_bytes(record, data, self._order.options.check)
+        self._records.append(record)
+        count.files += 1
+        count.written += blocks(size)
+
     async def _proof(self, file: RemoteFile, assume: bool) -> Proof:
+        if file.packed:
+            return Proof(Checksum("blake3", bytes.fromhex(file.packed.blake3)))
         call = Call(f"a request for the checksum of {file.path!r}")
-        return await self._reader.retrying(call, lambda: self._reader.source.proof(file, assume))
+        return await self._source.retrying(call, lambda: self._source.source.proof(file, assume))
 
     async def _fetch_large(self, file: RemoteFile, weight: int) -> None:
         def make_way() -> None:
@@ -116,29 +166,51 @@ class Fetcher:
             weight = 0
 
         permit = self._supervisor.permit if self._order.metered else None
-        large = LargeFile(file, self._workspace, self._reader, self._fetched, permit, make_way)
+        reader = self._pack if file.packed else self._source
+        count = self._unpacked if file.packed else self._fetched
         try:
-            with self._noting_setbacks(file):
-                await large.fetch(lambda assume: self._proof(file, assume))
-                self._fetched.files += 1
+            with self._falling_back(lambda: [file]):
+                large = LargeFile(file, self._workspace, reader, count, permit, make_way)
+                level = "none" if file.stored_as else self._order.options.check
+                await large.fetch(lambda assume: self._proof(file, assume), level)
+                count.files += 1
         finally:
             make_way()
             self._large_files.leave()
 
     @contextlib.contextmanager
-    def _noting_setbacks(self, file: RemoteFile) -> Iterator[None]:
+    def _falling_back(self, left: Callable[[], list[RemoteFile]]) -> Iterator[None]:
+        """What a pack fails to give comes from the source, if there is one besides the pack."""
         try:
             yield
-        except Unusable as unusable:
+        except (StagecacheError, Unusable) as error:
+            files = left()
+            packed = files[0].packed
+            damaged = isinstance(error, StagecacheError) and error.code == "checksum_mismatch"
+            if packed is None:
+                self._note(error, files[0])
+            elif not self._order.is_pack:
+                self._setbacks.damaged_shards += [packed.shard.path] * damaged
+                self._tasks.spawn(
+                    self._start(msgspec.structs.replace(f, packed=None) for f in files)
+                )
+            elif damaged or isinstance(error, Unusable):
+                raise pack.damaged(packed.shard.path, f"does not hold {files[0].path!r}") from None
+            else:
+                self._note(error, packed.shard)
+
+    def _note(self, error: StagecacheError | Unusable, file: RemoteFile) -> None:
+        """Raises what ends the whole transfer."""
+        if isinstance(error, Unusable):
             problems = self._setbacks.problems
-            problems.append(unusable.problem)
-            hopeless = self._order.options.on_bad == "fail" and unusable.problem.code
+            problems.append(error.problem)
+            hopeless = self._order.options.on_bad == "fail" and error.problem.code
             if hopeless and len(problems) >= _REFUSALS_THAT_SAY_ENOUGH:
                 raise refusal(problems, at_least=True) from None
-        except StagecacheError as error:
-            if error.code != "source_changed":
-                raise
+        elif error.code == "source_changed":
             self._setbacks.changed.append(file.path)
+        else:
+            raise error
 
     async def _keep_reporting(self) -> None:
         while True:
@@ -149,8 +221,8 @@ class Fetcher:
         # Journal first: a file that is reported as done survives a kill.
         self._workspace.record(self._records)
         self._records.clear()
-        fetched = self._fetched
-        news = Fetched(fetched.files, fetched.bytes, fetched.written)
-        fetched.files = fetched.bytes = fetched.written = 0
-        if news != fetched:
-            await self._supervisor.report(news)
+        for count in (self._fetched, self._unpacked):
+            news = Fetched(count.files, count.bytes, count.written)
+            count.files = count.bytes = count.written = 0
+            if news != count:
+                await self._supervisor.report(news, count is self._fetched)

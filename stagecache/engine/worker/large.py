@@ -19,6 +19,7 @@ from stagecache.engine.worker.checksums import (
     record_of,
     spans_of,
 )
+from stagecache.engine.worker.examining import check_file
 from stagecache.engine.worker.retry import Reader
 from stagecache.engine.worker.spans import RangesIgnored, Span
 from stagecache.files import RemoteFile
@@ -55,7 +56,7 @@ class LargeFile:
         self._encoding = ""
         self._counted = 0
 
-    async def fetch(self, ask_proof: AskProof) -> None:
+    async def fetch(self, ask_proof: AskProof, check: str) -> None:
         self._partial = PartialFile(self._workspace, self._file, fresh=not self._file.tag)
         try:
             try:
@@ -69,11 +70,10 @@ class LargeFile:
                 raise mismatch(self._file, self._proof.checksum)
             info = os.fstat(self._partial.descriptor)
             proof = Proof(self._proof.checksum, self._proof.encoding or self._encoding)
-            self._partial.finish(
-                record_of(
-                    self._file, proof, self._digest, self._size, info.st_ino, info.st_mtime_ns
-                )
-            )
+            copy = (self._size, info.st_ino, info.st_mtime_ns)
+            record = record_of(self._file, proof, self._digest, *copy)
+            await asyncio.to_thread(check_file, record, self._partial.descriptor, check)
+            self._partial.finish(record)
         finally:
             self._partial.close()
 

@@ -41,6 +41,7 @@ def pages_of(tree: Tree) -> Iterator[Page]:
     header = tree.header
     single = header.single_file is not None
     yield Page(folders=header.empty_folders, mounts=header.mounts, single_file=single)
+    yield Page([record.remote() for record in header.rejected])
     files = (record.remote() for _, record in read_records(tree))
     while page := list(islice(files, _RECORDS_PER_PAGE)):
         yield Page(page, single_file=single)

@@ -12,13 +12,16 @@ import msgspec
 
 from stagecache.engine.messages import Need, Order
 from stagecache.files import RECORDS, Record, RemoteFile
+from stagecache.sources.protocol import changed
 from stagecache.store.cost import Cost, blocks
 from stagecache.store.index import Index, proofs_of_equality
 from stagecache.store.inspection import Damage, fault_of
-from stagecache.store.manifest import BrokenManifest, RecordFile, Tree, read_records
+from stagecache.store.manifest import EXTRAS, BrokenManifest, RecordFile, Tree, read_records
 from stagecache.store.root import INDEX
 
 _RECORDS_PER_WRITE = 1000
+
+_Hit = tuple[Tree, Record, str]  # And its path from that tree's data folder.
 
 
 class Reuse:
@@ -27,25 +30,29 @@ class Reuse:
     Linking waits until the listing is complete: if nothing has changed, there is nothing to link.
     """
 
-    def __init__(self, order: Order, origin: str, need: Need) -> None:
+    def __init__(self, order: Order, need: Need) -> None:
         self._base, self._workspace = order.base, order.workspace
-        self._origin, self._need, self._dry = origin, need, order.dry
+        self._origin, self._need, self._dry = order.origin, need, order.dry
         self._repair = order.repair
         self._index = Index(str(order.settings.root / INDEX), order.workspace.disk, order.trees)
         self._files = contextlib.ExitStack()
         self._files.callback(self._index.close)
         self.is_possible = bool(order.trees) or order.workspace.exists()
         self.donors: dict[str, Tree] = {}
-        self.unlisted: dict[str, int] = {}  # Offsets of the base's files that are not seen yet.
+        self._base_offsets: dict[str, int] = {}
         self.from_base = array("Q")
         self._from_others: dict[str, list[tuple[str, bytes]]] = {}  # Its path, and the new record.
         self._journal: dict[str, int] = {}
+        # Bad files that were skipped lie beside their tree. The base's come last, and so win.
+        siblings = [t for t in order.trees if t.header.key == order.key] + [order.base]
+        self._rejected = {r.path: (t, r) for t in siblings if t for r in t.header.rejected}
+        self.rejected_by_base = 0
 
     def load(self) -> None:
         if self._base:
             with contextlib.suppress(BrokenManifest, OSError):
                 self._manifest = self._open(self._base.manifest)
-                self.unlisted = {record.path: at for at, record in read_records(self._base)}
+                self._base_offsets = {record.path: at for at, record in read_records(self._base)}
         self._journal, self._synced_ns = self._workspace.read_journal()
         if self._journal:
             self._journal_file = self._open(self._workspace.journal)
@@ -58,52 +65,81 @@ class Reuse:
 
     def sift(self, files: list[RemoteFile], single: bool) -> list[RemoteFile]:
         """Returns the files that must be fetched."""
-        files = [file for file in files if not self._is_in_base(file)]
-        proofs = [proofs_of_equality(self._origin, single, file) for file in files]
-        found = self._index.find([proof for some in proofs for proof in some]) if files else {}
+        files = [file for file in files if not self._take_from_base(file)]
         rest = []
-        for file, some in zip(files, proofs, strict=True):
-            hits = (found[proof] for proof in some if proof in found)
-            if hit := next((hit for hit in hits if self._can_lend(*hit)), None):
-                tree, record = hit
-                renamed = msgspec.structs.replace(
-                    record, path=file.path, tag=file.tag, content=file.content, ref=file.ref
-                )
-                links = self._from_others.setdefault(tree.name, [])
-                links.append((record.path, RECORDS.encode(renamed)))
-                self._borrow(tree, record)
+        for file, hit in zip(files, self._elsewhere(files, single), strict=True):
+            if hit:
+                self._take_from(*hit, file)
             elif not self._is_kept(file):
                 rest.append(file)
         return rest
 
-    def _is_in_base(self, file: RemoteFile) -> bool:
-        offset = self.unlisted.pop(file.path, None)
-        if offset is None or self._base is None:
-            return False
-        record = self._manifest.at(offset)
-        if not self._repair and not record.is_copy_of(file):
-            return False
-        if not self._can_lend(self._base, record):
-            return False
-        self.from_base.append(offset)
-        self._borrow(self._base, record)
-        return True
+    def has_all(self, members: list[RemoteFile]) -> bool:
+        """Whether `sift` would find every selected member, without taking any."""
+        files = [file for file in members if file.tag and not self._in_base(file)]
+        hits = zip(files, self._elsewhere(files, False), strict=True)
+        return all(hit or self._in_journal(file) for file, hit in hits)
 
-    def _can_lend(self, tree: Tree, record: Record) -> bool:
-        """A real pass finds out when it links, having looked at the whole tree."""
-        return not self._dry or not fault_of(f"{tree.data}/{record.path}", record, tree.checked_ns)
+    def _elsewhere(self, files: list[RemoteFile], single: bool) -> Iterator[_Hit | None]:
+        proofs = [proofs_of_equality(self._origin, single, file) for file in files]
+        found = self._index.find([proof for some in proofs for proof in some]) if files else {}
+        for file, some in zip(files, proofs, strict=True):
+            hits = [(*found[proof], found[proof][1].path) for proof in some if proof in found]
+            tree, record = self._rejected.get(file.path, (None, None))
+            if tree and record and (self._repair or record.is_copy_of(file)):
+                hits.insert(0, (tree, record, f"../{EXTRAS}/{record.blake3}"))
+            yield next((hit for hit in hits if self._can_lend(*hit, file)), None)
+
+    def _take_from(self, tree: Tree, record: Record, path: str, file: RemoteFile) -> None:
+        taken = msgspec.structs.replace(
+            record, path=file.place, tag=file.tag, content=file.content, ref=file.ref, user=""
+        )
+        if record.path.rpartition("/")[2] != file.place.rpartition("/")[2]:
+            taken.checked, taken.flaw = "none", None  # The name decides how it is checked.
+        self._from_others.setdefault(tree.name, []).append((path, RECORDS.encode(taken)))
+        self.rejected_by_base += path != record.path and bool(
+            self._base and tree.name == self._base.name
+        )
+        self._borrow(tree, record)
+
+    def _take_from_base(self, file: RemoteFile) -> bool:
+        record = self._in_base(file)
+        if record and self._base:
+            self.from_base.append(self._base_offsets.pop(file.path))
+            self._borrow(self._base, record)
+        return record is not None
+
+    def _in_base(self, file: RemoteFile) -> Record | None:
+        offset = self._base_offsets.get(file.place)
+        if offset is None or self._base is None:
+            return None
+        record = self._manifest.at(offset)
+        is_same = self._repair or record.is_copy_of(file)
+        return record if is_same and self._can_lend(self._base, record, record.path, file) else None
+
+    def _can_lend(self, tree: Tree, record: Record, path: str, file: RemoteFile) -> bool:
+        """Mostly, linking finds that out. Archives and their members have no second chance."""
+        if not (self._dry or file.is_inside_another or file.stored_as):
+            return True
+        return not fault_of(f"{tree.data}/{path}", record, tree.checked_ns)
 
     def _borrow(self, tree: Tree, record: Record) -> None:
         name, borrowed = tree.name, self._need.borrowed
         self.donors[name] = tree
         borrowed[name] = borrowed.get(name, Cost()) + Cost(blocks(record.size), 1)
 
-    def _is_kept(self, file: RemoteFile) -> bool:
-        offset = self._journal.pop(file.path, None)
+    def _in_journal(self, file: RemoteFile) -> Record | None:
+        offset = self._journal.get(file.place)
         if offset is None:
-            return False
-        record, path = self._journal_file.at(offset), f"{self._workspace.data}/{file.path}"
-        if not record.is_copy_of(file) or fault_of(path, record, self._synced_ns):
+            return None
+        record, path = self._journal_file.at(offset), f"{self._workspace.data}/{file.place}"
+        is_sound = record.is_copy_of(file) and not fault_of(path, record, self._synced_ns)
+        return record if is_sound else None
+
+    def _is_kept(self, file: RemoteFile) -> bool:
+        record, path = self._in_journal(file), f"{self._workspace.data}/{file.place}"
+        self._journal.pop(file.place, None)
+        if record is None:
             return False
         mtime_ns = os.lstat(path).st_mtime_ns
         if mtime_ns != record.mtime_ns and not self._dry:  # A power cut kept the bytes alone.
@@ -120,6 +156,8 @@ class Reuse:
                 linked.append(record)
             else:
                 self._need.borrowed[tree.name] -= Cost(blocks(record.size), 1)
+                if record.path.startswith("../"):
+                    raise changed("the cached copy")  # An archive, whose own name is lost here.
                 if not self._is_kept(record.remote()):
                     failed.append(record.remote())
             if len(linked) >= _RECORDS_PER_WRITE:
@@ -139,6 +177,7 @@ class Reuse:
 
     def _link(self, tree: Tree, path: str, record: Record, damage: Damage | None) -> bool:
         source = f"{tree.data}/{path}"
+        damage = None if path.startswith("../") else damage  # Inspections cover the data alone.
         if damage is None or damage.broken_manifest:
             # The record itself may be what is wrong, and then only the bytes can tell.
             is_doubtful = tree.damaged or damage is not None

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from pathspec import GitIgnoreSpec
 
 from stagecache.engine.worker.exclusion import Exclusion
+from stagecache.engine.worker.problems import describe, refusal
 from stagecache.errors import StagecacheError, name_some
 from stagecache.files import Problem, RemoteFile
 from stagecache.model import Notice
@@ -20,7 +21,6 @@ from stagecache.units import count
 _JUNK = frozenset({".ipynb_checkpoints", "__MACOSX", ".DS_Store"})
 _JUNK_PREFIX = "._"
 LONGEST_NAME, LONGEST_PATH, DEEPEST = 255, 3000, 256
-_MOST_DETAILS = 10_000
 _CLASH = "a file with the name of a folder"
 
 
@@ -43,6 +43,9 @@ class Selection:
         self.single_file: str | None = None
         self.problems: list[Problem] = []
         self.clashes: set[str] = set()
+        self.has_members = self._has_dropped = False
+        self._member_hashes: dict[str, int] = {}  # Shortened, to save memory.
+        self._twins: list[tuple[str, int]] = []  # Members whose path was taken already.
         self._notices: dict[str, list[str]] = {}  # The source's own, by code.
         self._junk: set[str] = set()
         self._maybe_empty: set[str] = set()
@@ -60,35 +63,80 @@ class Selection:
             self._filtered.update(_ancestors(folder))
         return verdict in (_Verdict.OPEN, _Verdict.INCLUDED)
 
+    def excludes(self, path: str) -> bool:
+        return self._exclude is not None and self._exclude.covers(path, is_folder=False)
+
     def admit(self, page: Page) -> list[RemoteFile]:
         for folder in page.folders:
             if self.wants_folder(folder):
-                if fault := _fault_in(folder):
+                if fault := fault_in(folder):
                     self.problems.append(Problem(f"{folder}/", fault, "name_conflict"))
                 else:
                     self._maybe_empty.add(folder)
         for notice in page.notices:
             self._notices.setdefault(notice.code, []).append(notice.message)
-        self.leave_out(p for p in page.problems if self._wants(p.path))
-        admitted = [f for f in page.files if self._wants(f.path, page.single_file) and self._add(f)]
+        self.leave_out(p for p in page.problems if self.wants(p.path))
+        admitted = [f for f in page.files if self.wants(f.path, page.single_file) and self._add(f)]
         if page.single_file and admitted:
             self.single_file = admitted[0].path
         return admitted
 
+    def admit_members(self, page: Page) -> list[RemoteFile]:
+        """What an archive holds. Unlike a listing, archives may name a path twice."""
+        self.leave_out(page.problems)
+        self.admit(Page(folders=page.folders))
+        admitted = []
+        for file in page.files:
+            if not self.wants(file.path):
+                continue
+            if file.path in self.files:
+                self._twins.append((file.path, _shortened(file.tag)))
+            elif self._add(file):
+                self._member_hashes[file.path] = _shortened(file.tag)
+                admitted.append(file)
+        return admitted
+
+    def expect_twins_equal(self, hash_of: Callable[[str], str]) -> None:
+        first = [(path, self._member_hashes.get(path)) for path, _ in self._twins]
+        twins = (twin for twin in (*first, *self._twins) if twin[0] in self.files)
+        differing = {
+            path for path, known in twins if known not in (None, _shortened(hash_of(path)))
+        }
+        if differing:
+            reason = "there twice, with different bytes"
+            problems = [Problem(path, reason, "name_conflict") for path in differing]
+            raise refusal(problems, ways="Or leave them out, with --exclude.")
+
+    def admits(self, archive: str) -> bool:
+        """Whether to look inside it. `include` is for what it holds."""
+        folder, _, name = archive.rpartition("/")
+        if self._verdict(folder) in (_Verdict.JUNK, _Verdict.EXCLUDED) or self.excludes(archive):
+            return False
+        return not self._is_junk(archive, folder, name)
+
+    def pass_over(self, path: str) -> None:
+        if self.wants(path):
+            self._filtered.update(_ancestors(path))
+
     def leave_out(self, problems: Iterable[Problem]) -> None:
         for problem in problems:
             self.problems.append(problem)
-            self.files.discard(problem.path)
-            self._maybe_empty.add(_parent(problem.path))
+            self.drop([problem.path])
 
-    def _wants(self, path: str, named_by_user: bool = False) -> bool:
+    def drop(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            self._has_dropped = True
+            self.files.discard(path)
+            self._maybe_empty.add(_parent(path))
+
+    def wants(self, path: str, named_by_user: bool = False) -> bool:
         folder, _, name = path.rpartition("/")
         verdict = self._verdict(folder)
         if verdict is _Verdict.JUNK or (not named_by_user and self._is_junk(path, folder, name)):
             return False
         if (
             verdict is _Verdict.EXCLUDED
-            or (self._exclude and self._exclude.covers(path, is_folder=False))
+            or self.excludes(path)
             or (self._include and not self._include.match_file(path))
         ):
             if folder not in self._filtered:
@@ -128,7 +176,7 @@ class Selection:
         folder, _, name = path.rpartition("/")
         plain = len(name) < 64 and len(path) < 512 and name not in ("", ".", "..")
         plain = plain and folder in self.folders and "\0" not in name and path[0] != "/"
-        if not plain and (fault := _fault_in(path)):
+        if not plain and (fault := fault_in(path)):
             self.leave_out([Problem(path, fault, "name_conflict")])
             return False
         if path in self._dropped:
@@ -155,7 +203,7 @@ class Selection:
 
     def empty_folders(self) -> list[str]:
         """Call it once the listing is complete. It brings `folders` up to date."""
-        if self.problems:
+        if self._has_dropped:
             self.folders = {""} | {f for path in self.files for f in _ancestors(path)}
         kept = [f for f in self._maybe_empty - self._filtered - {""} if self._keeps_empty(f)]
         for folder in sorted(kept):
@@ -164,7 +212,7 @@ class Selection:
         return sorted(folder for folder in kept if folder not in occupied)
 
     def _keeps_empty(self, folder: str) -> bool:
-        if _fault_in(folder):
+        if fault_in(folder):
             return False
         verdict = self._verdict(folder)
         if verdict is _Verdict.OPEN and self._include:
@@ -180,6 +228,8 @@ class Selection:
             other = min(inside, default=f"{name}/")
             problems.append(Problem(name, _CLASH, "name_conflict"))
             problems.append(Problem(other, f"needs {name!r} to be a folder", "name_conflict"))
+        if self.clashes and self.has_members:
+            raise refusal(problems, ways="Or leave them out, with --exclude.")
         if problems and (self._options.on_bad == "fail" or not self.files):
             raise refusal(problems)
         if self.files:
@@ -208,31 +258,12 @@ class Selection:
             empty = f"{count(len(empty_folders), 'empty folder')}: {name_some(empty_folders)}"
             notices.append(Notice("empty_folders", f"Kept {empty}."))
         if self.problems:
-            skipped = f"{count(len(self.problems), 'item')}: {_describe(self.problems)}"
+            skipped = f"{count(len(self.problems), 'item')}: {describe(self.problems)}"
             notices.append(Notice("skipped", f"Skipped {skipped}."))
         return notices
 
 
-def refusal(problems: Sequence[Problem], at_least: bool = False) -> StagecacheError:
-    problems = sorted((p for p in problems if p.code), key=lambda p: (p.code, p.path))
-    first = problems[0]
-    number = f"{'At least ' * at_least}{count(len(problems), 'item')}"
-    hint = first.hint or f"{'Rename' if first.code == 'name_conflict' else 'Fix'} them."
-    return StagecacheError(
-        first.code or "bad_content",
-        f"{number} cannot be staged: {_describe(problems)}.",
-        f"{hint} Or leave them out, with --on-bad skip or --exclude.",
-        details=[{"path": p.path, "reason": p.reason} for p in problems[:_MOST_DETAILS]],
-    )
-
-
-def _describe(problems: Sequence[Problem]) -> str:
-    first = sorted(problems, key=lambda problem: problem.path)[:5]
-    shown = ", ".join(f"{problem.path!r} ({problem.reason})" for problem in first)
-    return shown if len(problems) <= 5 else f"{shown} and {len(problems) - 5:,} more"
-
-
-def _fault_in(path: str) -> str | None:
+def fault_in(path: str) -> str | None:
     encoded = os.fsencode(path)
     names = encoded.split(b"/")
     if b".." in names or b"." in names:
@@ -244,6 +275,10 @@ def _fault_in(path: str) -> str | None:
     if len(encoded) > LONGEST_PATH or len(names) > DEEPEST:
         return f"a path of more than {LONGEST_PATH} bytes or {DEEPEST} levels"
     return None
+
+
+def _shortened(digest: str) -> int:
+    return int(digest[-15:], 16)
 
 
 def _parent(path: str) -> str:

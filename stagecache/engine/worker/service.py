@@ -10,10 +10,20 @@ from pathlib import Path
 from typing import cast
 
 from stagecache.credentials import Credentials
-from stagecache.engine.messages import Listener, Need, Order, Setbacks, Supervisor, Unchanged
+from stagecache.engine.messages import (
+    Chores,
+    Listener,
+    Need,
+    Order,
+    Setbacks,
+    Supervisor,
+    Unchanged,
+)
 from stagecache.engine.worker.build import Build
+from stagecache.engine.worker.desk import Desk
+from stagecache.engine.worker.extraction import Extraction
 from stagecache.engine.worker.fetch import Fetcher
-from stagecache.engine.worker.retry import Reader
+from stagecache.engine.worker.signing_in import Readers
 from stagecache.location import Location
 from stagecache.sources import connector_for
 from stagecache.sources.protocol import Access
@@ -45,30 +55,47 @@ class Service:
         return await self._begin(order).run()
 
     def _begin(self, order: Order) -> Build:
-        connector = connector_for(order.location, self._remotes)
-        self._build = Build(order, connector, self._supervisor)
+        self._build = Build(order, self._remotes, self._supervisor)
         return self._build
 
     async def take(self) -> bytes | None:
-        return await self._build.batches.take()
+        return await self._build.take()
 
-    async def access(self, rejected: bytes | None) -> bytes:
+    async def access(self, rejected: bytes | None, to_pack: bool) -> bytes:
         refused = pickle.loads(rejected) if rejected else None
-        return pickle.dumps(await self._build.sign_in(refused))
+        return pickle.dumps(await self._build.sign_in(refused, to_pack))
 
     async def help(self, order: Order) -> Setbacks:
-        async def sign_in(rejected: Access | None) -> Access:
+        async def sign_in(rejected: Access | None, to_pack: bool) -> Access:
             refused = pickle.dumps(rejected) if rejected else None
-            access: Access = pickle.loads(await self._supervisor.access(refused))
+            access: Access = pickle.loads(await self._supervisor.access(refused, to_pack))
             return access
 
-        with contextlib.closing(Reader(sign_in, order)) as reader:
-            return await Fetcher(order, reader, self._supervisor).run(self._supervisor.take)
+        with contextlib.closing(Readers(sign_in, order)) as readers:
+            return await Fetcher(order, readers, self._supervisor).run(self._supervisor.take)
 
-    async def seal(self, setbacks: Setbacks) -> Header | None:
+    async def next_chores(self, setbacks: Setbacks) -> Chores | None:
+        return await self._build.finish.next_chores(setbacks)
+
+    async def do_chores(self, order: Order) -> Setbacks:
+        setbacks = Setbacks()
+        while data := await self._supervisor.take():
+            chore, desk = pickle.loads(data), Desk(self._supervisor)
+            setbacks.add(await asyncio.to_thread(chore.run, order, desk))
+            await asyncio.to_thread(desk.settle)
+            if isinstance(chore, Extraction):
+                await self._supervisor.share_extracted(chore.key)
+        return setbacks
+
+    async def share_extracted(self, key: str) -> None:
+        await self._build.finish.share_extracted(key)
+
+    async def seal(self) -> Header | None:
         """None if the workspace was tampered with, which another pass mends."""
+        finish = self._build.finish
+        del self._build
         try:
-            return vars(self).pop("_build").seal(setbacks)  # type: ignore[no-any-return]
+            return finish.seal()
         except sealing.Tampered:
             return None
 

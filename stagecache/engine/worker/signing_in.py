@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
-from stagecache.engine.worker.retry import RENEW_SECONDS
+from stagecache.engine.messages import Order
+from stagecache.engine.worker.retry import RENEW_SECONDS, Reader
 from stagecache.sources.protocol import Access, Connector, Context
 from stagecache.sources.threads import Threads
 
@@ -36,3 +39,19 @@ class SharedSignIn:
                 self._refused_until = time.monotonic() + _SAME_REFUSAL_SECONDS
             self._access = access
             return access
+
+
+class Readers:
+    """A worker's way to the source, and to the pack. Neither signs in before it is opened."""
+
+    def __init__(
+        self, sign_in: Callable[[Access | None, bool], Awaitable[Access]], order: Order
+    ) -> None:
+        self.source = self.pack = Reader(lambda rejected: sign_in(rejected, False), order)
+        if order.pack and not order.is_pack:
+            to_pack = replace(order, location=order.pack, endpoint="")
+            self.pack = Reader(lambda rejected: sign_in(rejected, True), to_pack)
+
+    def close(self) -> None:
+        for reader in {self.source, self.pack}:
+            reader.close()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from stagecache.engine.messages import Fetched
 from stagecache.engine.worker.retry import Call, Reader
+from stagecache.errors import StagecacheError
 from stagecache.files import RemoteFile
 from stagecache.sources.protocol import Proof, changed, unreachable
 
@@ -29,8 +30,10 @@ class Span(Call):
         fetched: Fetched,
     ) -> None:
         super().__init__(f"a read of {file.path!r}")
-        self._reader, self._file, self._take, self._fetched = reader, file, take, fetched
-        self._whole = span is None
+        self._reader, self._take, self._fetched = reader, take, fetched
+        self._packed = packed = file.packed
+        self._file, self._shift = (packed.shard, packed.offset) if packed else (file, 0)
+        self._whole = span is None and not packed
         self._stop = span.stop if span else file.size
         self.position = self._furthest = span.start if span else 0
 
@@ -44,7 +47,7 @@ class Span(Call):
         elif self.position == self._stop:
             return None
         elif self.position or not self._whole:
-            rest = range(self.position, self._stop or 0)
+            rest = range(self._shift + self.position, self._shift + (self._stop or 0))
         proof = await self._reader.source.read(file, rest, self)
         if self._stop is not None and self.position < self._stop:
             raise unreachable(f"The source keeps sending less of {file.path!r} than it has.")
@@ -52,13 +55,14 @@ class Span(Call):
 
     def write(self, offset: int, data: bytes) -> None:
         self.silence = 0.0
-        position, stop, end = self.position, self._stop, offset + len(data)
-        if self._file.size is not None and end > self._file.size:
+        if self._file.size is not None and offset + len(data) > self._file.size:
             raise changed(self._file.path)
+        offset -= self._shift
+        position, stop, end = self.position, self._stop, offset + len(data)
         if offset > position:
             raise unreachable(f"The source keeps sending the wrong part of {self._file.path!r}.")
         if stop is not None and not self._whole:
-            if max(position - offset, end - stop) > _MOST_UNWANTED:
+            if max(position - offset, end - stop) > _MOST_UNWANTED and not self._packed:
                 raise RangesIgnored
             end = min(end, stop)
         if end > position:
@@ -67,3 +71,24 @@ class Span(Call):
             self.position = end
             if end > self._furthest:
                 self._furthest, self.advanced = end, True
+
+
+class Buffer(list[bytes]):
+    def take(self, offset: int, data: bytes) -> None:
+        if not offset:
+            self.clear()
+        self.append(data)
+
+
+async def read_document(reader: Reader, file: RemoteFile, limit: int) -> bytes:
+    """A file that describes a dataset, and is no part of it."""
+    buffer = Buffer()
+
+    def take(offset: int, data: bytes) -> None:
+        if max(file.size or 0, offset + len(data)) > limit:
+            message = f"{file.path!r} is larger than {limit >> 20} MiB."
+            raise StagecacheError("limit_exceeded", message, "Check that it is the right file.")
+        buffer.take(offset, data)
+
+    await Span(reader, file, None, take, Fetched()).read()
+    return b"".join(buffer)

@@ -1,0 +1,181 @@
+"""`pack`: writing shards while a staging's files arrive, and completing the pack after it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+from stagecache.client import placing
+from stagecache.client.daemon import Daemon
+from stagecache.client.destinations import explaining, open_destination
+from stagecache.client.shards import FileChanged, PackWriter
+from stagecache.content import pack
+from stagecache.credentials import Credentials
+from stagecache.drive_links import mount_path_for
+from stagecache.errors import StagecacheError, invalid
+from stagecache.files import Arrivals
+from stagecache.location import Location, absolute, parse_location
+from stagecache.model import Staging
+from stagecache.mounts import is_within
+from stagecache.options import parse_options
+from stagecache.store.manifest import MANIFEST, Tree, read_header
+
+_POLL_SECONDS = 0.5
+# A shard is what a lost machine wastes, and each costs requests: a quarter of the time so far.
+_SHORTEST_SHARD, _LONGEST_SHARD = 2.0, 120.0
+
+
+@dataclass
+class Packed:
+    """What `pack --json` prints."""
+
+    dest: str
+    version: str
+    files: int
+    bytes: int
+    shards: int
+    written_files: int
+    fetched_files: int
+
+
+class Packer:
+    """Of the processes on one node that pack to one place, one writes at a time."""
+
+    def __init__(self, daemon: Daemon, request: dict[str, Any], dest: object) -> None:
+        if not daemon.is_local:
+            raise invalid("Packing needs the daemon's socket.", "Unset STAGECACHE_URL.")
+        if not isinstance(dest, (str, os.PathLike)):
+            raise invalid(f"pack cannot be {dest!r:.80}.", "Give a folder, s3://... or gs://...")
+        self._daemon = daemon
+        self.location = parse_location(absolute(dest))
+        source = parse_location(request["source"])
+        self._source = source.name
+        options = parse_options({k: v for k, v in request.items() if k != "source"})
+        if options.extract:
+            raise invalid("Archives are few files already, and need no pack.", "Drop --pack.")
+        self._filters = options.filters()
+        self._expect_apart(source)
+        remotes = daemon.settings.remotes
+        self._secrets = [*self.location.secrets, *Credentials.of_this_process(remotes).secrets()]
+        with explaining(self.location, self._secrets):
+            self._place = open_destination(self.location, remotes)
+            self._writer = self._survey()
+        self._staging: str | None = None
+        self._over = threading.Event()
+        self._thread = threading.Thread(target=self._write_arrivals, daemon=True)
+        self._failure: StagecacheError | None = None
+        self._lock: int | None = None
+
+    def _survey(self) -> PackWriter:
+        return PackWriter(self._place, self.location.name, self._source, self._filters)
+
+    def _expect_apart(self, location: Location) -> None:
+        dest, source = self.location.name, self._source
+        if self.location.scheme == "file":
+            placing.expect_outside(Path(dest), self._daemon.settings.root, location)
+            source = mount_path_for(source) if source.startswith("gdrive://") else source
+            dest, source = os.path.realpath(dest), os.path.realpath(source)
+        if is_within(dest, source):
+            raise invalid(
+                f"{self.location.name} lies inside the source, which stagecache never writes to.",
+                f"Put the pack beside it, such as {source}-pack.",
+            )
+
+    def expect_same_filter(self) -> None:
+        if (others := self._writer.other_options) is not None:
+            raise invalid(
+                f"The pack at {self.location.name} was made with the filter {json.dumps(others)}, "
+                "and is left as it is.",
+                "Pass the same filter, or choose another folder.",
+            )
+
+    def follow(self, staging: Staging) -> None:
+        self._staging = staging.id
+        if self._thread.ident is None and self._writer.other_options is None:
+            self._thread.start()
+
+    def complete(self, staging: Staging, tree_folder: str) -> Packed:
+        self._stop_following()
+        self.expect_same_filter()
+        if self._failure:
+            raise self._failure
+        tree = Tree(tree_folder, read_header(f"{tree_folder}/{MANIFEST}"), 0, 0, 0)
+        said = " ".join(w.message for w in staging.warnings if w.code == "pack_damaged")
+        with explaining(self.location, self._secrets):
+            self._take_lock(wait=True)
+            try:
+                marker = self._writer.complete(tree, (m[0] for m in pack.SHARD.finditer(said)))
+            except FileChanged as changed:
+                raise StagecacheError(
+                    "source_changed",
+                    f"The cached copy of {changed.args[0]!r} was changed while it was packed.",
+                    "Run it again, once no job writes to the staged folder.",
+                ) from None
+        counts = (len(marker.shards), self._writer.written_files, staging.fetched_files)
+        return Packed(self.location.name, marker.version, marker.files, marker.bytes, *counts)
+
+    def close(self) -> None:
+        self._stop_following()
+        self._writer.abandon_shard(InterruptedError())
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _stop_following(self) -> None:
+        self._over.set()
+        if self._thread.ident is not None:
+            self._thread.join()
+
+    def _take_lock(self, wait: bool) -> bool:
+        import fcntl
+
+        if self._lock is None:
+            name = f"pack-{blake3(os.fsencode(self.location.name)).hexdigest(8)}.lock"
+            lock = os.open(self._daemon.settings.root / name, os.O_RDWR | os.O_CREAT, 0o600)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                os.close(lock)
+                return False
+            self._lock = lock
+            if self._writer.is_outdated():
+                self._writer = self._survey()
+        return True
+
+    def _write_arrivals(self) -> None:
+        try:
+            with explaining(self.location, self._secrets):
+                if self._take_lock(wait=False):
+                    self._keep_writing()
+        except StagecacheError as error:
+            self._failure = error
+
+    def _keep_writing(self) -> None:
+        began = cut = time.monotonic()
+        offset = 0
+        while not self._over.is_set():
+            arrivals = Arrivals("", [], offset)
+            with contextlib.suppress(StagecacheError):  # The staging's own loop deals with it.
+                route = f"/private/stagings/{self._staging}/arrivals?offset={offset}"
+                arrivals = self._daemon.call(Arrivals, "GET", route)
+            offset = arrivals.next
+            for record in arrivals.records:
+                with contextlib.suppress(FileChanged):  # It is taken from the finished tree.
+                    self._writer.add(record, arrivals.folder)
+                if self._over.is_set():
+                    break
+            now = time.monotonic()
+            if now - cut > min(_LONGEST_SHARD, max(_SHORTEST_SHARD, (now - began) / 4)):
+                self._writer.finish_shard()
+                cut = now
+            if not arrivals.more:
+                self._over.wait(_POLL_SECONDS)
+        self._writer.finish_shard()

@@ -1,0 +1,267 @@
+"""The end of a pass, in its lead: chores for all workers, the verdict on bad files, the seal."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import pickle
+import secrets
+import time
+from collections.abc import Callable, Iterator
+
+from stagecache.content import arrangement
+from stagecache.engine.messages import Chores, Order, Setbacks, Supervisor
+from stagecache.engine.worker.archives import Archive
+from stagecache.engine.worker.examining import Examination, needs_check
+from stagecache.engine.worker.planner import Planner
+from stagecache.engine.worker.problems import describe, refusal
+from stagecache.engine.worker.user_checksums import UserChecksums
+from stagecache.errors import StagecacheError
+from stagecache.files import RECORDS, Problem, Record
+from stagecache.model import Notice, Summary, Verified
+from stagecache.store import sealing
+from stagecache.store.cost import Cost
+from stagecache.store.manifest import Header, RecordFile, Tree
+from stagecache.units import count
+
+MOST_SKIPPED = 100_000
+_ALARMING_LOSS = 0.2
+_FILES_TO_EXAMINE, _BYTES_TO_EXAMINE = 500, 32 << 20
+# Warnings that come from the files rather than from the listing.
+_OF_CONTENT = (
+    *("content_encoding", "bad_skipped", "bad_kept", "oddities", "not_in_checksums"),
+    *("stray_files", "stray_archives", "shard_gaps"),
+)
+
+
+def lasting_warnings(tree: Tree) -> list[Notice]:
+    return [notice for notice in tree.header.warnings if notice.code in (*_OF_CONTENT, "shrunk")]
+
+
+class Finish:
+    def __init__(
+        self, order: Order, planner: Planner, checksums: UserChecksums, supervisor: Supervisor
+    ) -> None:
+        self._order, self._planner, self._checksums = order, planner, checksums
+        self._supervisor, self._workspace = supervisor, order.workspace
+        self._began = time.time()
+        self._steps = [self._extractions, self._examinations]
+        self._turn = asyncio.Lock()
+        self._mismatched: list[str] = []
+
+    async def next_chores(self, setbacks: Setbacks) -> Chores | None:
+        """Offer the next round of chores. `setbacks` are those of the last."""
+        selection = self._planner.selection
+        selection.leave_out(setbacks.problems)
+        self._mismatched += setbacks.mismatched
+        if selection.doomed:
+            selection.expect_usable(self._order.location.name)
+        while self._steps:
+            if chores := await self._steps.pop(0)():
+                return chores
+        return None
+
+    async def _extractions(self) -> Chores | None:
+        archives = self._planner.archives
+        if not archives.pending:
+            return None
+        # From here on, space is asked for as it is needed.
+        await self._supervisor.extend(Cost(-archives.headroom().bytes))
+        unread = {problem.path for problem in self._planner.selection.problems}
+        chores = []
+        with self._journal() as record_at:
+            for archive in [*archives.pending.values()]:
+                if any(volume.path in unread for volume in archive.volumes):
+                    del archives.pending[archive.key]
+                    continue
+                shares = await asyncio.to_thread(
+                    archives.chores, archive, record_at, self._checksums
+                )
+                chores += shares
+                if not shares:
+                    await self._conclude(archive)
+        self._planner.batches.offer(
+            map(pickle.dumps, sorted(chores, key=lambda chore: -chore.size))
+        )
+        return Chores("extracting", len(chores)) if chores else None
+
+    async def share_extracted(self, key: str) -> None:
+        archive = self._planner.archives.pending[key]
+        archive.unfinished -= 1
+        if not archive.unfinished:
+            await self._conclude(archive)
+
+    async def _conclude(self, archive: Archive) -> None:
+        def conclude() -> Cost:
+            with self._journal() as record_at:
+                members, freed = planner.archives.conclude(archive, record_at)
+            planner.count(planner.selection.admit_members(members))
+            return freed
+
+        planner = self._planner
+        async with self._turn:
+            freed = await asyncio.to_thread(conclude)
+        await self._supervisor.deleted(freed)
+
+    async def _examinations(self) -> Chores | None:
+        planner = self._planner
+        planner.selection.expect_usable(self._order.location.name)
+        if not (planner.reuse.donors or planner.is_resuming or self._checksums.digest):
+            return None  # Every file was checked as it was written.
+        chores = await asyncio.to_thread(lambda: [*map(pickle.dumps, self._to_examine())])
+        planner.batches.offer(chores)
+        return Chores("checking", len(chores)) if chores else None
+
+    def _to_examine(self) -> Iterator[Examination]:
+        files, options = self._planner.selection.files, self._order.options
+        batch: list[tuple[bytes, str]] = []
+        size = 0
+        with contextlib.closing(RecordFile(self._workspace.journal)) as journal:
+            for path, offset in self._workspace.record_offsets().items():
+                record = RECORDS.decode(line := journal.line_at(offset))
+                expected = self._checksums.expected.get(path, "")
+                if path in files and (
+                    needs_check(record, options) or expected not in ("", record.user)
+                ):
+                    batch.append((line, expected))
+                    size += record.size
+                if len(batch) >= _FILES_TO_EXAMINE or size >= _BYTES_TO_EXAMINE:
+                    yield Examination(batch)
+                    batch, size = [], 0
+        if batch:
+            yield Examination(batch)
+
+    @contextlib.contextmanager
+    def _journal(self) -> Iterator[Callable[[str], Record]]:
+        """Reads it only if a record is asked for."""
+        offsets: dict[str, int] = {}
+
+        def record_at(path: str) -> Record:
+            if not offsets:
+                offsets.update(self._workspace.record_offsets())
+            return journal.at(offsets[path])
+
+        with contextlib.closing(RecordFile(self._workspace.journal)) as journal:
+            yield record_at
+
+    def seal(self) -> Header:
+        order, planner = self._order, self._planner
+        selection, on_bad = planner.selection, order.options.on_bad
+        offsets = self._workspace.record_offsets()
+        with contextlib.closing(RecordFile(self._workspace.journal)) as journal:
+
+            def record_at(path: str) -> Record:
+                if path not in offsets:
+                    raise sealing.Tampered(path)
+                return journal.at(offsets[path])
+
+            selection.expect_twins_equal(lambda path: record_at(path).blake3)
+            mismatched = [*map(record_at, self._mismatched)]
+            self._fetch_again_if_unproven(mismatched)
+            flawed = [r for r in self._workspace.flawed(offsets) if r.path in selection.files]
+        bad, odd = self._judge(flawed, mismatched)
+        if bad and on_bad == "fail":
+            raise refusal(bad, ways="Or pass --on-bad skip or keep; that fetches nothing again.")
+        rejected = {record.path: record for record in [*flawed, *mismatched]}
+        skipped = [rejected[p.path] for p in bad if p.path in rejected] if on_bad == "skip" else []
+        if len(skipped) > MOST_SKIPPED:
+            message = f"{len(skipped):,} files are bad, and --on-bad skip takes {MOST_SKIPPED:,}."
+            raise StagecacheError("limit_exceeded", message, "Leave them out with --exclude.")
+        if len(skipped) == len(selection.files):
+            raise refusal(bad)
+        selection.drop(record.path for record in skipped)
+        draft = self._draft(selection.empty_folders(), bad, odd)
+        draft.rejected = skipped
+        self._workspace.set_aside(skipped, keep=draft.archives)
+        planner.make_folders()
+        if skipped or selection.problems:
+            self._workspace.sweep(selection.files, selection.folders, ())
+        return sealing.seal(
+            self._workspace, selection.files, offsets, draft, self._checksums.own_path
+        )
+
+    def _fetch_again_if_unproven(self, mismatched: list[Record]) -> None:
+        """Where only the size was checked, the fault may be the transfer's."""
+        unproven = [r for r in mismatched if r.verified == "size_only" and not r.is_inside_another]
+        if unproven and self._order.is_first_pass and not self._order.repair:
+            for record in unproven:
+                self._workspace.disk.remove(f"{self._workspace.data}/{record.path}")
+            raise sealing.Tampered
+
+    def _judge(
+        self, flawed: list[Record], mismatched: list[Record]
+    ) -> tuple[list[Problem], list[Problem]]:
+        """The bad files, and the odd ones."""
+        level = self._order.options.check
+        bad: dict[str, Problem] = {}
+        odd = []
+        for record in flawed:
+            flaw = record.flaw
+            if flaw and level != "none" and (level == "full" or not flaw.full):
+                hint = "Fix them, or upload them again."
+                problem = Problem(record.path, flaw.reason, "bad_content", hint, flaw.offset)
+                if flaw.bad:
+                    bad[record.path] = problem
+                else:
+                    odd.append(problem)
+        for record in mismatched:
+            hint = "Upload them again, or correct the list."
+            reason = "does not match your checksum"
+            bad[record.path] = Problem(record.path, reason, "checksum_mismatch", hint)
+        planner = self._planner
+        absent = self._checksums.absentees(planner.selection, planner.archives.volume_paths())
+        return [*bad.values(), *absent], odd
+
+    def _draft(self, empty_folders: list[str], bad: list[Problem], odd: list[Problem]) -> Header:
+        order, planner = self._order, self._planner
+        selection, serial = planner.selection, secrets.token_hex(8)
+        lineage = {name for tree in planner.reuse.donors.values() for name in tree.header.lineage}
+        warnings, listed = selection.warnings(empty_folders) + self._loss_warning(), self._began
+        if order.repair and order.base:
+            warnings = [n for n in order.base.header.warnings if n.code not in _OF_CONTENT]
+            listed = order.base.validated
+        if bad:
+            done = "Skipped" if order.options.on_bad == "skip" else "Kept"
+            message = f"{done} {count(len(bad), 'bad file')}: {describe(bad)}."
+            warnings.append(Notice(f"bad_{done.lower()}", message))
+        counts = arrangement.summarise(selection.files)
+        if odd:
+            message = f"{count(len(odd), 'file')} odd, but not provably damaged: {describe(odd)}."
+            warnings.append(Notice("oddities", message))
+        return Header(
+            serial=serial,
+            dataset=order.dataset,
+            key=order.key,
+            source=order.location.name,
+            endpoint=order.endpoint,
+            origin=order.origin,
+            options=order.options.shape(),
+            version="",
+            files=0,
+            bytes=0,
+            verified=Verified(),
+            warnings=warnings + arrangement.review(selection.files, empty_folders),
+            summary=Summary(counts.by_folder, counts.by_type),
+            check=order.options.check,
+            checksums=self._checksums.digest,
+            checksums_from=order.options.checksums,
+            archives=planner.archives.keys(),
+            empty_folders=empty_folders,
+            single_file=selection.single_file,
+            mounts=[*planner.need.mounts],
+            cost=planner.bookkeeping(),
+            lineage=sorted(lineage) or [serial],
+            created=time.time(),
+            listed=listed,
+        )
+
+    def _loss_warning(self) -> list[Notice]:
+        before = self._order.base.header.files if self._order.base else 0
+        now = len(self._planner.selection.files)
+        if now >= before * (1 - _ALARMING_LOSS):
+            return []
+        message = (
+            f"THE SOURCE HAS SHRUNK from {before:,} files to {now:,}. If you did not expect that, "
+            "check it before you train; `stagecache ls` shows the earlier version."
+        )
+        return [Notice("shrunk", message)]

@@ -1,0 +1,219 @@
+"""From a listing to work: what is selected, what is reused, and what is fetched."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import replace
+
+from xxhash import xxh3_128_intdigest
+
+from stagecache.content.pack import belongs_to_a_pack
+from stagecache.engine.messages import FoundPack, NamesDropped, Need, Order, Supervisor
+from stagecache.engine.tasks import Tasks
+from stagecache.engine.worker import packs
+from stagecache.engine.worker.archives import Archives
+from stagecache.engine.worker.batches import Batches
+from stagecache.engine.worker.fetch import LARGEST_BUFFERED
+from stagecache.engine.worker.listing import list_source, pages_of
+from stagecache.engine.worker.reuse import Reuse
+from stagecache.engine.worker.selection import Selection
+from stagecache.engine.worker.signing_in import Readers
+from stagecache.engine.worker.user_checksums import UserChecksums
+from stagecache.errors import StagecacheError
+from stagecache.files import REMOTE_FILES, RemoteFile
+from stagecache.model import Notice
+from stagecache.sources.protocol import Cursor, Page, changed
+from stagecache.store.cost import Cost, blocks, bookkeeping
+from stagecache.store.workspace import PIECE, logged_pieces, part_name
+
+
+class Planner:
+    selection: Selection  # From the first page on.
+
+    def __init__(
+        self, order: Order, readers: Readers, checksums: UserChecksums, supervisor: Supervisor
+    ) -> None:
+        self._order, self._readers, self._supervisor = order, readers, supervisor
+        self._checksums, self._workspace = checksums, order.workspace
+        self.need = Need(mounts=order.mounts)
+        self.batches = Batches()
+        self.reuse = Reuse(order, self.need)
+        self.archives = Archives(order)
+        self.digest = 0
+        self.parts: set[str] = set()  # Those in the workspace that are still of use.
+        self.notices: list[Notice] = []  # About this request rather than its tree.
+        self.is_resuming, self.has_opened = self._workspace.exists(), False
+        self._arrived: list[RemoteFile] = []
+        self._maybe_packed: list[RemoteFile] = []
+        self._news = asyncio.Event()
+        self._listed = False
+        self._name_bytes = 0
+        self._to_write = Cost()
+
+    async def run(self) -> None:
+        await Tasks(self._list(), self._sift()).join()
+        order, selection = self._order, self.selection
+        await self._checksums.load(selection, self.archives.volume_paths())
+        await self._plan_archives()
+        await self._consult_pack()
+        if not self.archives.pending:
+            self.empty_folders = selection.empty_folders()
+        if selection.clashes and order.options.on_bad != "fail" and not selection.has_members:
+            raise NamesDropped(*selection.clashes, *order.dropped)
+        if selection.doomed or not self.archives.pending:
+            selection.expect_usable(order.location.name)
+        self._count_space()
+
+    async def _list(self) -> None:
+        order, source = self._order, self._readers.source
+        if order.repair and order.base:
+            for page in pages_of(order.base):
+                self._take(page)
+                await asyncio.sleep(0)
+        elif order.is_pack:
+            await packs.list_pack(source, self._take)
+        else:
+            await list_source(source, not order.contacted, self._take)
+        self._listed = True
+        self._news.set()
+
+    def _take(self, page: Page) -> list[Cursor]:
+        order = self._order
+        if not hasattr(self, "selection"):
+            self._select(page.single_file)
+        if not order.repair:
+            self.need.spreads = self._readers.source.access.spreads
+            if not order.is_pack and not page.single_file:
+                self._expect_no_pack(page)
+            page = self.archives.set_aside(page, self.selection)
+        self._arrived += self.selection.admit(page)
+        if page.mounts:
+            self.need.mounts = tuple(page.mounts)
+        self._news.set()
+        return [cursor for cursor in page.more if self.selection.wants_folder(cursor.folder)]
+
+    def _select(self, single_file: bool) -> None:
+        order = self._order
+        options = replace(order.options, keep_junk=order.options.keep_junk or order.is_pack)
+        if order.repair:
+            options = replace(options, include=(), exclude=(), keep_junk=True)
+        self.selection = Selection(self.archives.narrow(options, single_file), order.dropped)
+
+    def _expect_no_pack(self, page: Page) -> None:
+        for path in (file.path for file in page.files if file.path.startswith("stagecache-")):
+            if belongs_to_a_pack(path) and not self.selection.excludes(path):
+                raise FoundPack
+
+    async def _sift(self) -> None:
+        """Decide what to fetch as pages arrive, and start on it if its space is free."""
+        if self.reuse.is_possible:
+            await asyncio.to_thread(self.reuse.load)
+        while self._arrived or not self._listed:
+            await self._news.wait()
+            self._news.clear()
+            files, self._arrived = self._arrived, []
+            files = await self._not_reusable(files)
+            if self._order.pack and not self._order.is_pack:
+                self._maybe_packed += files
+            else:
+                self.queue(files)
+            if not self._order.dry:
+                granted = await self._supervisor.reserve(self.need)
+                if granted and self._order.settled is None and not self.selection.doomed:
+                    self.release()
+
+    async def _not_reusable(self, files: list[RemoteFile]) -> list[RemoteFile]:
+        self.count(files)
+        if self._order.settled is not None:
+            self.digest += sum(xxh3_128_intdigest(REMOTE_FILES.encode(file)) for file in files)
+        if files and self.reuse.is_possible:
+            return await asyncio.to_thread(self.reuse.sift, files, self._is_one_file())
+        return files
+
+    def _is_one_file(self) -> bool:
+        return self.selection.single_file is not None or self.archives.is_the_source
+
+    def count(self, files: list[RemoteFile]) -> None:
+        self.need.files += len(files)
+        self.need.bytes += sum(file.size or 0 for file in files)
+        self._name_bytes += sum(len(file.path) for file in files)
+
+    async def _plan_archives(self) -> None:
+        """An archive is fetched only if one of its members is nowhere in the cache."""
+        for archive in self.archives.listed():
+            members = await asyncio.to_thread(self.archives.recall, archive, self._checksums)
+            is_cached = await asyncio.to_thread(self.reuse.has_all, members.files if members else [])
+            if members and is_cached:
+                if await self._not_reusable(self.selection.admit_members(members)):
+                    raise changed("the cached copy")
+            else:
+                self.archives.pending[archive.key] = archive
+                self.parts.update(map(part_name, archive.volumes))
+                self.queue(await self._not_reusable(archive.volumes))
+
+    async def _consult_pack(self) -> None:
+        files, self._maybe_packed = self._maybe_packed, []
+        if files:
+            try:
+                files = await packs.locate(self._readers.pack, self._order.location.name, files)
+            except StagecacheError as error:
+                if error.code != "source_not_found":
+                    message = f"Cannot read the pack, so all comes from the source. {error.message}"
+                    self.notices.append(Notice("pack_unreadable", message))
+            self.queue(files)
+
+    def queue(self, files: list[RemoteFile]) -> None:
+        need, size, on_disk = self.need, 0, 0
+        for file in files:
+            if file.is_inside_another and not file.packed:
+                raise changed(file.path)  # Only a listing tells what it lies in.
+            rest = file.size or 0
+            if rest > LARGEST_BUFFERED and self.is_resuming:
+                pieces = logged_pieces(self._workspace, file)
+                kept = sum(min(PIECE, rest - start) for start in pieces if 0 <= start < rest)
+                need.present += Cost(kept)
+                rest -= kept
+            if file.size is None or file.size > LARGEST_BUFFERED:
+                self.parts.add(part_name(file))
+            size += rest
+            on_disk += blocks(rest)
+        need.fetch_files += len(files)
+        need.fetch_bytes += size
+        need.packed_files += sum(file.packed is not None for file in files)
+        self._to_write += Cost(on_disk, len(files))
+        if not self._order.dry:
+            self.batches.add(files)
+        self._count_space()
+
+    def _count_space(self) -> None:
+        self.need.missing = self._to_write + self.bookkeeping() + self.archives.headroom()
+
+    def bookkeeping(self) -> Cost:
+        return bookkeeping(self.need.files, len(self.selection.folders), self._name_bytes)
+
+    def release(self) -> None:
+        self.make_folders()
+        self.batches.release()
+
+    def make_folders(self) -> None:
+        if not self.has_opened:
+            self._workspace.open()
+            self.has_opened = True
+        for folder in self.selection.new_folders:
+            self._workspace.make_folder(folder)
+        self.selection.new_folders.clear()
+
+    def matches_base(self) -> bool:
+        """Whether the listing is the one that the base was made from."""
+        base = self._order.base
+        if base is None or self.archives.pending:
+            return False
+        header, reuse = base.header, self.reuse
+        return (
+            len(reuse.from_base) == header.files
+            and reuse.rejected_by_base == len(header.rejected)
+            and self.need.files == header.files + len(header.rejected)
+            and self.archives.keys() == header.archives
+            and self.empty_folders == header.empty_folders
+            and self.selection.single_file == header.single_file
+        )
