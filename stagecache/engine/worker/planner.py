@@ -142,7 +142,9 @@ class Planner:
         """An archive is fetched only if one of its members is nowhere in the cache."""
         for archive in self.archives.listed():
             members = await asyncio.to_thread(self.archives.recall, archive, self._checksums)
-            is_cached = await asyncio.to_thread(self.reuse.has_all, members.files if members else [])
+            is_cached = await asyncio.to_thread(
+                self.reuse.has_all, members.files if members else []
+            )
             if members and is_cached:
                 if await self._not_reusable(self.selection.admit_members(members)):
                     raise changed("the cached copy")
