@@ -14,8 +14,8 @@ import time
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
-from awscrt.checksums import crc32c
 from blake3 import blake3
+from xxhash import xxh3_64_intdigest
 
 from stagecache.files import RECORDS, Arrivals, Record, RemoteFile
 from stagecache.store.disk import Disk
@@ -234,14 +234,14 @@ def part_name(file: RemoteFile) -> str:
 
 
 def logged_pieces(workspace: Workspace, file: RemoteFile) -> dict[int, int]:
-    """The CRC32C of each piece that was written, by its offset."""
+    """The XXH3 of each piece that was written, by its offset."""
     pieces = {}
     log_path = f"{workspace.parts}/{part_name(file)}.log"
     with contextlib.suppress(FileNotFoundError), open(log_path, "rb") as log:
         for line in log:
             with contextlib.suppress(ValueError):
-                start, crc = map(int, line.split())
-                pieces[start] = crc
+                start, digest = map(int, line.split())
+                pieces[start] = digest
     return pieces if file.tag else {}
 
 
@@ -261,18 +261,18 @@ class PartialFile:
     def sound_pieces(self) -> dict[int, int]:
         """The logged pieces that still hash right. Reads them all, so call it on a thread."""
         return {
-            start: crc
-            for start, crc in logged_pieces(self._workspace, self._file).items()
-            if start >= 0 and crc32c(os.pread(self.descriptor, PIECE, start)) == crc
+            start: digest
+            for start, digest in logged_pieces(self._workspace, self._file).items()
+            if start >= 0 and xxh3_64_intdigest(os.pread(self.descriptor, PIECE, start)) == digest
         }
 
     def write(self, offset: int, data: bytes) -> None:
         self._disk.write(self.descriptor, data, offset)
 
-    def log_piece(self, start: int, crc: int) -> None:
+    def log_piece(self, start: int, digest: int) -> None:
         log = self._disk.open(self._log, _APPEND, 0o600)
         try:
-            self._disk.write(log, b"\n%d %d\n" % (start, crc))
+            self._disk.write(log, b"\n%d %d\n" % (start, digest))
         finally:
             os.close(log)
 

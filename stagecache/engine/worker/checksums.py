@@ -9,8 +9,8 @@ from itertools import accumulate, pairwise
 from typing import Protocol
 
 import xxhash
-from awscrt import checksums
 from blake3 import blake3
+from zlib_ng import zlib_ng
 
 from stagecache.errors import StagecacheError
 from stagecache.files import Record, RemoteFile, Verdict
@@ -34,11 +34,17 @@ class _Crc:
         return self._value.to_bytes(self._width, "big")
 
 
+def _aws_crc(name: str, width: int) -> Hasher:
+    from awscrt import checksums  # It takes a tenth of a second, which most workers can save.
+
+    return _Crc(getattr(checksums, name), width)
+
+
 HASHERS: dict[str, Callable[[], Hasher]] = {
     "blake3": blake3,
-    "crc32": partial(_Crc, checksums.crc32, 4),
-    "crc32c": partial(_Crc, checksums.crc32c, 4),
-    "crc64nvme": partial(_Crc, checksums.crc64nvme, 8),
+    "crc32": partial(_Crc, zlib_ng.crc32, 4),
+    "crc32c": partial(_aws_crc, "crc32c", 4),
+    "crc64nvme": partial(_aws_crc, "crc64nvme", 8),
     "md5": partial(hashlib.md5, usedforsecurity=False),
     "sha1": partial(hashlib.sha1, usedforsecurity=False),
     "sha256": hashlib.sha256,

@@ -6,8 +6,8 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
-from awscrt.checksums import crc32c
 from blake3 import blake3
+from xxhash import xxh3_64
 
 from stagecache.engine.messages import Fetched
 from stagecache.engine.tasks import Gate, Tasks
@@ -50,7 +50,7 @@ class LargeFile:
         self._file, self._workspace, self._reader = file, workspace, reader
         self._fetched, self._permit, self._make_way = fetched, permit, make_way
         self._size = file.size or 0
-        self._pieces: dict[int, int] = {}  # The CRC32C of each piece on disk, by its offset.
+        self._pieces: dict[int, int] = {}  # The XXH3 of each piece on disk, by its offset.
         self._prefix = 0
         self._grown = asyncio.Event()
         self._encoding = ""
@@ -115,19 +115,18 @@ class LargeFile:
         await tasks.join()
 
     async def _fetch_piece(self, span: range) -> None:
-        crc = 0
+        hasher = xxh3_64()
 
         def take(offset: int, data: bytes) -> None:
-            nonlocal crc
             self._write(offset, data)
-            crc = crc32c(data, crc)
+            hasher.update(data)
 
         if self._permit:
             await self._permit(len(span))
         proof = await Span(self._reader, self._file, span, take, self._fetched).read()
         self._encoding = proof.encoding if proof else self._encoding
-        self._partial.log_piece(span.start, crc)
-        self._pieces[span.start] = crc
+        self._partial.log_piece(span.start, hasher.intdigest())
+        self._pieces[span.start] = hasher.intdigest()
         self._extend_prefix()
 
     async def _fetch_as_a_stream(self, ask_proof: AskProof) -> bool:
