@@ -41,8 +41,9 @@ use_venv() {
   fi
   if ! cmp -s "$checkout/pyproject.toml" "$installed"; then
     echo "Installing stagecache${extra:+[$extra]}" >&2
-    (cd "$checkout" && "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
-      --prefer-binary --editable ".${extra:+[$extra]}" >&2)
+    local install=("$venv/bin/python" -m pip install --disable-pip-version-check --prefer-binary)
+    type -P uv >/dev/null && install=(uv pip install --python "$venv/bin/python")
+    (cd "$checkout" && "${install[@]}" --quiet --editable ".${extra:+[$extra]}" >&2)
     cp "$checkout/pyproject.toml" "$installed"
   fi
   # Debian keeps nginx in /usr/sbin, which only root has on PATH.

@@ -15,8 +15,9 @@ from stagecache.errors import StagecacheError
 
 if TYPE_CHECKING:
     from stagecache.client.api import Staged, stage
+    from stagecache.model import Notice
 
-__all__ = ["StagecacheError", "Staged", "stage"]
+__all__ = ["Notice", "StagecacheError", "Staged", "stage"]
 __version__ = RELEASE
 
 

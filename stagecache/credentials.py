@@ -15,7 +15,7 @@ from stagecache.remotes import Remote
 _RELEVANT = re.compile(
     r"(AWS|BOTO|GOOGLE|GCE|CLOUDSDK|AZURE|HF|HUGGING_FACE|FSSPEC|OCI|OSS|DATABRICKS)_.*"
     r"|(?i:.*_proxy)|NO_GCE_CHECK|STORAGE_EMULATOR_HOST|SSL_CERT_(FILE|DIR)|.*_CA_BUNDLE"
-    r"|SSH_AUTH_SOCK|KRB5CCNAME|HOME"
+    r"|STAGECACHE_DRIVE_ENDPOINT|SSH_AUTH_SOCK|KRB5CCNAME|HOME"
 )
 # Variables that name a file, and the file that counts when they are unset.
 _FILES = {

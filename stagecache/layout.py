@@ -12,6 +12,7 @@ from stagecache.errors import invalid
 # Raised when a client of one release can no longer talk to a daemon of another.
 PROTOCOL = 1
 PROTOCOL_HEADER, RELEASE_HEADER = "stagecache-protocol", "stagecache-release"
+STOPPING = "The daemon is stopping."  # On which a client waits, and starts another.
 
 LOCK = "daemon.lock"
 SOCKET = "daemon.sock"

@@ -14,6 +14,7 @@ LONGEST_SOURCE = 8192
 _ALIASES = {"s3a": "s3", "s3n": "s3", "gcs": "gs", "local": "file"}
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)(?:://|::)")
 _USER_INFO = re.compile(r"(?<=://)([^/:]*)(?::([^/]*))?@")
+_SLASH_IN_PASSWORD = re.compile(r"://[^/:@\[]*:(?!\d+/)[^/@]*/[^@]*@")
 _QUERY = re.compile(r"\?((?:(?!::).)*)")
 # Parameters that sign a URL and change every time it is issued, while the data does not.
 _SIGNING = re.compile(
@@ -93,6 +94,11 @@ def _parse(text: str) -> Location:
     if scheme == "file":
         return _local(
             unquote(re.sub("^file://(localhost(?=/))?", "", url), errors="surrogateescape")
+        )
+    if _SLASH_IN_PASSWORD.search(url):
+        raise invalid(
+            "The source seems to hold a password with a '/' in it.",
+            "Write that as %2F. Keys for buckets go in the environment, or in a named remote.",
         )
     if scheme in ("http", "https"):
         if not urlsplit(url).hostname or urlsplit(url).port == 0:

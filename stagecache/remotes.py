@@ -30,6 +30,7 @@ _KEYS = {
     "gdrive": ["endpoint_url", "credentials_file", "api_key", "anonymous", "ca_bundle"],
 }
 _SECRET_OPTION = re.compile("pass|secret|token|key|credential|auth|connection_string|header", re.I)
+_SECRET_IN_URL = re.compile(r"(?<=://).*(?=@)|(?<=\?).*")
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,11 +52,28 @@ class Remote:
     options: dict[str, Any] = field(default_factory=dict)  # For any other fsspec protocol.
 
     def public_options(self) -> dict[str, Any]:
-        return {k: v for k, v in self.options.items() if not _SECRET_OPTION.search(k)}
+        return dict(_without_secrets(self.options, []))
 
     def secrets(self) -> list[str]:
-        hidden = [str(v) for k, v in self.options.items() if _SECRET_OPTION.search(k)]
-        return hidden + [s for s in (self.secret_access_key, self.session_token, self.api_key) if s]
+        hidden = [secret for secret in (self.secret_access_key, self.session_token) if secret]
+        _without_secrets(self.options, hidden)
+        return hidden
+
+
+def _without_secrets(value: Any, hidden: list[str], is_secret: bool = False) -> Any:
+    """Adds what it leaves out to `hidden`."""
+    if isinstance(value, dict):
+        secret = {name: is_secret or bool(_SECRET_OPTION.search(name)) for name in value}
+        kept = {name: _without_secrets(value[name], hidden, secret[name]) for name in value}
+        return {name: item for name, item in kept.items() if not secret[name]}
+    if isinstance(value, list):
+        return [_without_secrets(item, hidden, is_secret) for item in value]
+    if is_secret:
+        hidden.append(str(value))
+    elif isinstance(value, str) and "://" in value:
+        hidden += _SECRET_IN_URL.findall(value)
+        return _SECRET_IN_URL.sub("", value)
+    return value
 
 
 def parse_remotes(tables: object, config: Path | None) -> dict[str, Remote]:

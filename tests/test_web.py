@@ -250,3 +250,22 @@ def test_urls_that_differ_only_in_their_query_are_not_confused(node, web):
     web.always(lambda request, answer: Reply(200, request.query["id"].encode(), headers))
     assert staged_bytes(node, web.source("download?id=1")) == b"1"
     assert staged_bytes(node, web.source("download?id=2")) == b"2"
+
+
+def test_a_repair_from_a_changed_source_with_no_tags_publishes_no_blend(node, web):
+    web.always(LIMITS["bare stream"])
+    web.always(edit({"etag": None, "last-modified": None}))
+    first = node.stage(web.source("data/"))
+    web.files |= {"data/a.txt": b"ONE", "data/sub/b.txt": b"TWO"}
+    victim = Path(first["path"], "a.txt")
+    victim.chmod(0o644)
+    victim.write_bytes(b"scribble")
+    for _ in range(2):
+        assert node.fail(web.source("data/"), "--offline")["code"] == "not_cached"
+
+
+def test_the_pieces_of_a_large_file_do_not_each_follow_its_redirect(node, web):
+    content = web.files["blob"] = os.urandom(100 * MIB)
+    web.always(send(redirect("/blob")), "latest")
+    assert staged_bytes(node, web.source("latest")) == content
+    assert sum(request.path.endswith("latest") for request in web.requests) < 20

@@ -16,6 +16,7 @@ from stagecache.cli.targets import all_datasets, matching, one_matching
 from stagecache.client.daemon import Daemon
 from stagecache.client.manifests import files_of, in_order
 from stagecache.client.progress import say
+from stagecache.client.requesting import request_for
 from stagecache.errors import StagecacheError, invalid
 from stagecache.model import Dataset, Lease, Verification
 from stagecache.units import count, format_size
@@ -136,7 +137,19 @@ def unpin(daemon: Daemon, target: str, as_json: bool) -> None:
 @with_daemon
 def evict(daemon: Daemon, target: str, as_json: bool) -> None:
     """Delete TARGET unless it is held. A path means one version; otherwise all go."""
-    _change(daemon, "DELETE", one_matching(daemon, target), "Evicted", as_json)
+    try:
+        name = one_matching(daemon, target)
+    except StagecacheError as error:
+        if error.code != "not_cached" or not _abandon(daemon, target):
+            raise
+        return print_json({"versions": []}) if as_json else say("Deleted its unfinished copy.")
+    return _change(daemon, "DELETE", name, "Evicted", as_json)
+
+
+def _abandon(daemon: Daemon, source: str) -> bool:
+    if not daemon.is_local:
+        return False
+    return daemon.call_as_user(dict[str, int], "/abandon", request_for(source, {}))["abandoned"] > 0
 
 
 @click.command()

@@ -59,13 +59,14 @@ def run(daemon: Daemon, source: str, command: tuple[str, ...], **flags: Any) -> 
     """Stage SOURCE, then run COMMAND while it is held.
 
     {} in COMMAND and $STAGECACHE_PATH are the path; $STAGECACHE_VERSION is the version.
+    Write {{}} for a literal {}.
     """
     if "{}" not in command[0] and not shutil.which(command[0]):
         found = "/" in command[0] and os.path.exists(command[0])
         return _cannot_run(command[0], errno.EACCES if found else errno.ENOENT)
     staging, lease = _obtain(_obtainer(daemon, source, flags), for_job=True)
     path = staging.path or ""
-    words = [word.replace("{}", path) for word in command]
+    words = ["{}".join(part.replace("{}", path) for part in word.split("{{}}")) for word in command]
     os.environ.update(STAGECACHE_PATH=path, STAGECACHE_VERSION=staging.version or "")
     if lease:
         lease.pass_on()

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from stagecache.client.daemon import Daemon
 from stagecache.errors import StagecacheError, invalid
-from stagecache.location import absolute, parse_location
+from stagecache.location import Location, absolute, parse_location
 from stagecache.model import Dataset
 from stagecache.mounts import is_within
+from stagecache.naming import dataset_id
 from stagecache.remotes import Remote, without_remote
 
 
@@ -22,11 +23,8 @@ def matching(daemon: Daemon, target: str) -> dict[str, Dataset]:
     """By the id that routes take. A path or a version's id leaves only that version."""
     datasets = all_datasets(daemon)
     source = parse_location(absolute(target))
-    if found := {d.id: d for d in datasets if target == d.id or source.name == d.source}:
-        return found
     remotes = daemon.settings.remotes
-    plain = without_remote(source.name, remotes)
-    if found := {d.id: d for d in datasets if _is_other_name(d, plain, source.scheme, remotes)}:
+    if found := {d.id: d for d in datasets if target == d.id or _is_of(d, source, remotes)}:
         return found
     path = os.path.realpath(source.url) if source.scheme == "file" else ""
     for dataset in datasets:
@@ -40,11 +38,17 @@ def matching(daemon: Daemon, target: str) -> dict[str, Dataset]:
     )
 
 
-def _is_other_name(dataset: Dataset, plain: str, scheme: str, remotes: dict[str, Remote]) -> bool:
-    """It was first staged through another remote, or through none."""
-    endpoint = remotes[scheme].endpoint_url if scheme in remotes else None
-    is_elsewhere = endpoint and endpoint.rstrip("/") != dataset.endpoint
-    return not is_elsewhere and without_remote(dataset.source, remotes) == plain
+def _is_of(dataset: Dataset, source: Location, remotes: dict[str, Remote]) -> bool:
+    """By id rather than by name, since a name hides the values of a query."""
+    if "=***" in source.url:  # As `ls` shows it.
+        return source.name == dataset.source
+    endpoint = remotes[source.scheme].endpoint_url if source.scheme in remotes else None
+    if endpoint and source.name != dataset.source and endpoint.rstrip("/") != dataset.endpoint:
+        return False
+    identity = without_remote(source.identity, remotes)
+    return dataset.id == dataset_id(dataset.endpoint, identity, dataset.options) or (
+        not source.secrets and source.name == dataset.source
+    )
 
 
 def one_matching(daemon: Daemon, target: str) -> str:

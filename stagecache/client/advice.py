@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 import time
 
@@ -11,7 +12,7 @@ from stagecache.units import format_duration
 
 _DRIVE_FILES_A_SECOND = 25
 _SLOW_SECONDS = 120
-_MEASURED_FOR = 10.0
+_MEASURED_FOR, _MEASURED_ON_DRIVE_FOR = 10.0, 1.0
 _SMALL_FILE = 1 << 20
 _FAST_FILES_A_SECOND = 200  # Beyond this, requests are not what takes the time.
 
@@ -28,25 +29,35 @@ class PackAdvice:
         if self._given or not left or staging.bytes - staging.progress.bytes > left * _SMALL_FILE:
             return None
         rate = self._files_a_second(staging)
-        if not 0 < rate < _FAST_FILES_A_SECOND or left / rate < _SLOW_SECONDS:
+        if not rate or left / rate < _SLOW_SECONDS:
             return None
         self._given = True
-        source, more = staging.source, "" if staging.progress.listed else " so far"
-        beside = mount_path_for(source) if source.startswith("gdrive://") else source
-        dest = f"{beside}-pack" if beside.startswith(("/", "s3:", "gs:")) else "DEST"
+        more, dest = "" if staging.progress.listed else " so far", _beside(staging.source)
         return (
             f"This will be slow: {left:,} small files{more}, at about {rate:.0f} a second, take "
-            f"{format_duration(left / rate)}. A pack pays that only once: add "
-            f"--pack {shlex.quote(dest)} (in Python, pack={dest!r}). What was fetched is kept."
+            f"{format_duration(left / rate)}. A pack pays that only once: run `stagecache cancel "
+            f"{staging.id}`, then add --pack {shlex.quote(dest)} (in Python, pack={dest!r}). "
+            "What was fetched is kept."
         )
 
     def _files_a_second(self, staging: Staging) -> float:
-        if self._on_drive is None:
-            self._on_drive = is_drive(staging.source)
-        if self._on_drive:
-            return _DRIVE_FILES_A_SECOND
+        """0 unless it is known that the number of requests sets the pace."""
         if staging.state != "copying":
             return 0
+        if self._on_drive is None:
+            self._on_drive = is_drive(staging.source)
         now = time.monotonic()
         then, fetched = self._first = self._first or (now, staging.fetched_files)
-        return (staging.fetched_files - fetched) / (now - then) if now - then > _MEASURED_FOR else 0
+        if now - then < (_MEASURED_ON_DRIVE_FOR if self._on_drive else _MEASURED_FOR):
+            return 0
+        rate = (staging.fetched_files - fetched) / (now - then)
+        if self._on_drive:  # Files that come far faster than its quota come from a pack.
+            return _DRIVE_FILES_A_SECOND if 0 < rate < 3 * _DRIVE_FILES_A_SECOND else 0
+        return rate if rate < _FAST_FILES_A_SECOND else 0
+
+
+def _beside(source: str) -> str:
+    """Nothing can be made beside a whole drive, and beside a bucket lies someone else's."""
+    place = mount_path_for(source) if source.startswith("gdrive://") else source
+    is_a_top = re.search(r"(/My ?Drive|/Shared ?drives/[^/]+|://[^/]+)/?$", place)
+    return f"{place}-pack" if place.startswith(("/", "s3:", "gs:")) and not is_a_top else "DEST"

@@ -119,7 +119,7 @@ class Daemon:
                 reason = "The daemon keeps ending before it answers."
                 try:
                     status, headers, text = self._exchange(connection, method, route, body)
-                    if status != 503 or b'"daemon_unavailable"' not in text:
+                    if status != 503 or layout.STOPPING.encode() not in text:
                         self._has_answered = True
                         return headers, text
                 except (OSError, http.client.HTTPException):

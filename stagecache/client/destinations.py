@@ -39,7 +39,11 @@ class _Folder:
     def sizes(self) -> dict[str, int]:
         with os.scandir(self._path) as entries:
             ours = [entry for entry in entries if entry.name.startswith("stagecache-")]
-        return {entry.name: entry.stat().st_size for entry in ours}
+        sizes = {}
+        for entry in ours:
+            with contextlib.suppress(FileNotFoundError):  # Another writer has renamed its draft.
+                sizes[entry.name] = entry.stat().st_size
+        return sizes
 
     def read(self, name: str) -> bytes:
         with open(f"{self._path}/{name}", "rb") as file:
@@ -54,8 +58,10 @@ class _Folder:
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(f"{self._path}/{draft}", f"{self._path}/{name}")
-        finally:
-            self.delete(draft)
+        except BaseException:
+            with contextlib.suppress(OSError):  # The next complete pack clears it away.
+                self.delete(draft)
+            raise
 
     def delete(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from html import escape
 from typing import Any
@@ -23,15 +24,15 @@ class CellBar:
         bar = f'<progress value="{share:.3f}" style="vertical-align:middle"></progress>'
         self._show({"text/html": f"{bar} {_text(text)}", "text/plain": f"{share:.0%} {text}"})
 
-    def close(self) -> None:
+    def close(self, last_words: str) -> None:
         if self._handle:
-            self._show({"text/html": "", "text/plain": ""})
+            self._show({"text/html": _text(last_words), "text/plain": last_words})
 
     def _show(self, bundle: dict[str, str]) -> None:
         if self._handle:
             self._handle.update(bundle, raw=True)
         else:
-            display = sys.modules["IPython"].display.display
+            display = importlib.import_module("IPython.display").display
             self._handle = display(bundle, raw=True, display_id=True)
 
 

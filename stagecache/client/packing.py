@@ -29,6 +29,7 @@ from stagecache.options import parse_options
 from stagecache.store.manifest import MANIFEST, Tree, read_header
 
 _POLL_SECONDS = 0.5
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 120.0  # After a failure to write.
 # A shard is what a lost machine wastes, and each costs requests: a quarter of the time so far.
 _SHORTEST_SHARD, _LONGEST_SHARD = 2.0, 120.0
 
@@ -71,7 +72,9 @@ class Packer:
         self._staging: str | None = None
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._write_arrivals, daemon=True)
-        self._failure: StagecacheError | None = None
+        # Not Thread.join: before Python 3.13, an interrupted join takes the thread for ended.
+        self._followed = threading.Event()
+        self._has_failed = False
         self._lock: int | None = None
 
     def _survey(self) -> PackWriter:
@@ -105,12 +108,12 @@ class Packer:
     def complete(self, staging: Staging, tree_folder: str) -> Packed:
         self._stop_following()
         self.expect_same_filter()
-        if self._failure:
-            raise self._failure
         tree = Tree(tree_folder, read_header(f"{tree_folder}/{MANIFEST}"), 0, 0, 0)
         said = " ".join(w.message for w in staging.warnings if w.code == "pack_damaged")
         with explaining(self.location, self._secrets):
             self._take_lock(wait=True)
+            self._recover()
+            self.expect_same_filter()  # Another writer may have come first.
             try:
                 marker = self._writer.complete(tree, (m[0] for m in pack.SHARD.finditer(said)))
             except FileChanged as changed:
@@ -123,6 +126,12 @@ class Packer:
         return Packed(self.location.name, marker.version, marker.files, marker.bytes, *counts)
 
     def close(self) -> None:
+        # On a thread, or a second interrupt would leave a notebook's kernel with the lock for good.
+        closing = threading.Thread(target=self._let_go, daemon=True)
+        closing.start()
+        closing.join()
+
+    def _let_go(self) -> None:
         self._stop_following()
         self._writer.abandon_shard(InterruptedError())
         if self._lock is not None:
@@ -132,7 +141,15 @@ class Packer:
     def _stop_following(self) -> None:
         self._over.set()
         if self._thread.ident is not None:
-            self._thread.join()
+            self._followed.wait()
+
+    def _recover(self) -> None:
+        """After a failure, only the destination can tell which shards were finished."""
+        if self._has_failed:
+            self._writer.abandon_shard(InterruptedError())
+            written = self._writer.written_files
+            self._writer = self._survey()
+            self._writer.written_files, self._has_failed = written, False
 
     def _take_lock(self, wait: bool) -> bool:
         import fcntl
@@ -145,23 +162,35 @@ class Packer:
             except BlockingIOError:
                 os.close(lock)
                 return False
+            except BaseException:
+                os.close(lock)
+                raise
             self._lock = lock
             if self._writer.is_outdated():
                 self._writer = self._survey()
         return True
 
     def _write_arrivals(self) -> None:
+        """A Drive mount fails now and then. A failure that lasts is reported by `complete`."""
+        pause = _FIRST_PAUSE
         try:
-            with explaining(self.location, self._secrets):
-                if self._take_lock(wait=False):
-                    self._keep_writing()
-        except StagecacheError as error:
-            self._failure = error
+            while not self._over.is_set():
+                try:
+                    with explaining(self.location, self._secrets):
+                        if self._take_lock(wait=False):
+                            self._recover()
+                            self._keep_writing()
+                except StagecacheError:
+                    self._has_failed = True
+                self._over.wait(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+        finally:
+            self._followed.set()
 
     def _keep_writing(self) -> None:
         began = cut = time.monotonic()
         offset = 0
-        while not self._over.is_set():
+        while not self._over.is_set() and self._writer.other_options is None:
             arrivals = Arrivals("", [], offset)
             with contextlib.suppress(StagecacheError):  # The staging's own loop deals with it.
                 route = f"/private/stagings/{self._staging}/arrivals?offset={offset}"

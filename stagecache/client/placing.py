@@ -7,15 +7,17 @@ import errno
 import os
 import re
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 
 from stagecache.errors import StagecacheError, invalid
+from stagecache.files import Record
 from stagecache.location import Location
 from stagecache.mounts import is_within
 from stagecache.units import format_size
 
-_FICLONE = 0x40049409
 _OUR_TARGET = re.compile(
     r".*/(trees/[0-9a-f]{12}-[0-9a-f]{12}(-\d+)?/data|v1-[0-9a-f]{16})(/[^/]+)?"
 )
@@ -80,39 +82,46 @@ def private_copy(path: str, version: str, folder: Path) -> str:
     return str(copy / os.path.basename(path) if single else copy)
 
 
-def _copy_tree(tree: str, target: Path) -> None:
-    def copy_folder(folder: str, names: list[str]) -> None:
-        for name in names:
-            _copy_file(f"{folder}/{name}", f"{target}{folder[len(tree) :]}/{name}")
+def _copy_tree(data: str, target: Path) -> None:
+    """By the manifest: another job may have written into the tree."""
+    from stagecache.store.disk import Disk
+    from stagecache.store.inspection import fault_of
+    from stagecache.store.manifest import open_tree, read_records
 
-    def refuse_a_gap(error: OSError) -> None:
-        raise error
+    def copy(records: list[Record]) -> None:
+        for record in records:
+            source, copy = f"{data}/{record.path}", f"{target}/{record.path}"
+            os.makedirs(os.path.dirname(copy), exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                _copy_file(source, copy)
+            # Its ctime is new, but a write to the original shows in the mtime that was copied.
+            if fault_of(copy, record, sys.maxsize):
+                raise StagecacheError(
+                    "source_changed",
+                    f"The cached copy of {record.path!r} has been changed by a job.",
+                    "Run it again without --max-age, which repairs it.",
+                )
 
+    tree = open_tree(os.path.dirname(data))
+    for folder in ("", *tree.header.empty_folders):
+        os.makedirs(target / folder, exist_ok=True)
+    records = (record for _, record in read_records(tree))
     with ThreadPoolExecutor(16) as threads:
-        copies = []
-        for folder, _, names in os.walk(tree, onerror=refuse_a_gap):
-            os.mkdir(f"{target}{folder[len(tree) :]}")
-            for first in range(0, len(names), 64):
-                copies.append(threads.submit(copy_folder, folder, names[first : first + 64]))
-        try:
-            for copy in copies:
-                copy.result()
-        finally:
-            threads.shutdown(cancel_futures=True)
+        while turn := [*islice(records, 4096)]:
+            list(threads.map(copy, (turn[first::64] for first in range(64))))
+    Disk().sync_tree(str(target), tree.header.files)
 
 
 def _copy_file(source: str, target: str) -> None:
-    import fcntl
+    from stagecache.store.disk import Disk
 
     try:
         with open(source, "rb") as original, open(target, "wb") as copy:
-            fcntl.ioctl(copy, _FICLONE, original.fileno())
+            Disk().clone(original.fileno(), copy.fileno())
     except OSError:
         shutil.copyfile(source, target)
     times = os.stat(source)
     os.utime(target, ns=(times.st_atime_ns, times.st_mtime_ns))
-    with open(target, "rb") as copy:
-        os.fsync(copy.fileno())
 
 
 def explain_failure(error: OSError, size: int) -> StagecacheError:

@@ -15,6 +15,7 @@ from stagecache.units import format_duration, format_size
 _FIRST_LINE_SECONDS, _MOST_SECONDS_BETWEEN_LINES = 2.0, 60.0
 _RATE_SECONDS = 10.0
 _WEIGHT_OF_A_FILE = 64 << 10  # For the time left, small files count by their number.
+_GOES_ON = "Interrupted. The staging goes on in the background: run the cell again to follow it."
 
 
 class ProgressDisplay:
@@ -29,7 +30,7 @@ class ProgressDisplay:
     def show(self, staging: Staging) -> None:
         text, elapsed = self._describe(staging), time.monotonic() - self._began
         done, total = _work(staging.progress.files, staging.progress.bytes), _total(staging)
-        share = min(1, done / total) if total else 0
+        share = min(1, done / total) if total and staging.state != "listing" else 0
         if self._cell:
             self._cell.draw(share, text)
         elif self._live:
@@ -45,7 +46,7 @@ class ProgressDisplay:
 
     def close(self) -> None:
         if self._cell:
-            self._cell.close()
+            self._cell.close(_GOES_ON if sys.exc_info()[0] is KeyboardInterrupt else "")
         if self._bar is not None:
             self._bar.close()
 
@@ -67,6 +68,8 @@ class ProgressDisplay:
         progress = staging.progress
         if not staging.files:
             return f"{staging.state}..."
+        if staging.state == "listing":  # With a pack, it is not yet known how many are in place.
+            return f"listing {staging.files:,} files, {format_size(staging.bytes)}"
         if staging.state == "extracting":
             return f"extracting {progress.files:,} files, {format_size(progress.bytes)}"
         more = "" if progress.listed else "+"

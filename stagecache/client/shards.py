@@ -162,7 +162,8 @@ class PackWriter:
         if self._tar is not None:
             self._tar = None
             self._packed.difference_update(map(_key, self._entries))
-            self._open.__exit__(type(reason), reason, None)
+            with contextlib.suppress(OSError):  # Closing it writes, on a mount that may be dead.
+                self._open.__exit__(type(reason), reason, None)
 
     def complete(self, tree: Tree, damaged_shards: Iterable[str]) -> pack.Pack:
         """Add what the tree has and the pack lacks, then write the marker, then tidy up."""

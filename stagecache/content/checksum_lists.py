@@ -160,8 +160,10 @@ def _unescape(match: re.Match[str]) -> str:
 
 
 def _normalise(path: str) -> str:
+    # What is left of a path from elsewhere is matched to the tree by the source's name in it.
+    path = re.sub(r"^([A-Za-z]:/|(\.\.?/)+)", "", path)
     parts = [part for part in path.split("/") if part not in ("", ".")]
-    if path.startswith("/") or path[1:3] == ":/" or ".." in parts or not parts or "\0" in path:
+    if ".." in parts or not parts or "\0" in path:
         raise _BadLine(
             f"{path[:200]!r} is not a path inside the dataset",
             "Make the list from inside the dataset's folder, so that its paths are relative.",

@@ -26,6 +26,7 @@ from stagecache.model import (
     Victim,
     moment,
 )
+from stagecache.naming import have_one_source
 from stagecache.options import parse_options
 from stagecache.store.holds import Hold
 from stagecache.store.manifest import Tree
@@ -103,9 +104,21 @@ class Datasets:
         leases = [lease for version in dataset.versions for lease in version.leases]
         if leases or not all(space.evict(tree) for tree in trees):
             raise _in_use(dataset.source, leases)
-        space.abandon_leftover(name)
+        if name not in {tree.name for tree in trees}:
+            space.abandon_leftover(trees[0].header.key)
         await space.trash.emptied()
         return dataset
+
+    async def abandon(self, request: Request) -> int:
+        """Delete the unfinished copies of a source that no job is working in. Returns how many."""
+        space, before = self._resources.space, self._shelf.workspace_keys()
+        own = await Job(request, self._resources).workspace_key()
+        for key in before:
+            if have_one_source(key, own):
+                space.abandon_leftover(key)
+        gone = len({*before} - {*self._shelf.workspace_keys()})
+        await space.trash.emptied()
+        return gone
 
     async def verify(self, name: str, repair: bool, credentials: Credentials) -> Verification:
         tree = self._trees(name)[0]
@@ -118,10 +131,17 @@ class Datasets:
         bad = [Fault(path, reason) for path, reason in sorted(damage.paths.items())]
         report = Verification(header.version, tree.path, header.files, header.bytes, bad)
         if bad and repair:
-            options = parse_options(header.options | {"version": header.version})
-            with self._jobs.join(
-                Request(parse_location(header.source), options, credentials)
-            ) as it:
+            options = parse_options(
+                header.options | {"version": header.version, "check": header.check}
+            )
+            request = Request(parse_location(header.source), options, credentials)
+            if await Job(request, self._resources).workspace_key() != header.key:
+                raise invalid(
+                    f"{header.source} is damaged, and was staged from another endpoint than is set "
+                    "now, or with a secret in its URL.",
+                    "Stage it again as you did before: that repairs it.",
+                )
+            with self._jobs.join(request) as it:
                 report.repaired = (await asyncio.shield(it.task)).tree.path
                 report.fetched_files = it.job.tally.fetched_files
         return report

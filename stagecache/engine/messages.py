@@ -32,6 +32,7 @@ class Order:
     key: str  # Of the workspace. Datasets that differ only in their checks share it.
     endpoint: str
     workspace: Workspace
+    leftovers: list[Workspace]  # Of the same source, under other filters.
     trees: list[Tree]  # Any of these may lend its files.
     base: Tree | None  # The version that the result is compared with.
     repair: bool = False  # The base's manifest stands in for the listing.

@@ -63,7 +63,7 @@ class _Keeper:
         """At once, since the first refresh may wait long for its turn."""
         mirror, shelf = self.mirror, self._resources.shelf
         for dataset, (tree, *_) in shelf.datasets().items():
-            if (tree.header.source, tree.header.options) == (mirror.source, mirror.options):
+            if (tree.header.source, tree.header.options) == (mirror.source, self._options.shape()):
                 mirror.dataset = shelf.mirrored[mirror.id] = dataset
                 mirror.version, mirror.path = tree.header.version, tree.path
                 return
@@ -98,7 +98,8 @@ class _Keeper:
                 mirror.state, seen = "settling", unsettled.listing
                 await asyncio.sleep(max(mirror.settle, _SHORTEST_REST))
                 continue
-            except StagecacheError as error:
+            except Exception as failure:
+                error = explain(failure)
                 log.warning("Mirror of %s: %s: %s", mirror.source, error.code, error.message)
                 mirror.state, mirror.error = "failed", to_info(error)
                 pause = min(mirror.every, _LONGEST_WAIT_AFTER_A_FAILURE)

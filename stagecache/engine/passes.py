@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
-
-from blake3 import blake3
 
 from stagecache.engine.channel import PeerLost
 from stagecache.engine.messages import FoundPack, NamesDropped, Need, Order, Unchanged
@@ -22,6 +19,7 @@ from stagecache.engine.space import Claim
 from stagecache.engine.transfer import Tally, Transfer
 from stagecache.errors import StagecacheError
 from stagecache.model import Notice
+from stagecache.naming import dataset_id, have_one_source, workspace_key
 from stagecache.remotes import without_remote
 from stagecache.sources.protocol import changed
 from stagecache.store.inspection import Damage
@@ -70,9 +68,9 @@ class Passes:
             endpoints[asked] = await self._with_lead(lambda lead: lead.does.endpoint(location))
         self._endpoint = endpoints[asked]
         source = without_remote(location.identity, self._request.credentials.remotes)
-        self._dataset = _name(self._endpoint, source, self._options.shape())
+        self._dataset = dataset_id(self._endpoint, source, self._options.shape())
         # Without on-bad, so that a failed attempt's files serve the one that skips.
-        self._key = _name(self._endpoint, source, self._options.filters())
+        self._key = workspace_key(self._endpoint, source, self._options.filters())
         return self._dataset
 
     def new_claim(self) -> Claim:
@@ -147,6 +145,11 @@ class Passes:
             key=self._key,
             endpoint=self._endpoint,
             workspace=self._shelf.workspace(self._key),
+            leftovers=[
+                self._shelf.workspace(key)
+                for key in self._shelf.workspace_keys()
+                if key != self._key and have_one_source(key, self._key)
+            ],
             trees=[*self._shelf.trees.values()],
             base=base,
             repair=repair is not None,
@@ -181,6 +184,8 @@ class Passes:
         header = await lead.does.seal()
         if header is None:
             raise changed("the cache's own work folder")
+        if repair and header.version != repair.header.version:
+            raise changed("the cached copy")  # Old files and new ones would be no version at all.
         tree = await publish(header, claim, lead, self._resources, self.keep)
         self._resources.index_soon(self._request.credentials)
         damaged = [
@@ -215,7 +220,3 @@ class Passes:
             "Check that the node has memory to spare, and read the daemon's log.",
             retryable=True,
         )
-
-
-def _name(endpoint: str, source: str, options: dict[str, Any]) -> str:
-    return blake3(json.dumps([endpoint, source, options], sort_keys=True).encode()).hexdigest(6)

@@ -10,8 +10,10 @@ import sys
 import threading
 from typing import TYPE_CHECKING, cast
 
+from stagecache._release import RELEASE
 from stagecache.credentials import Credentials
 from stagecache.engine.channel import Channel, PeerLost
+from stagecache.errors import StagecacheError
 
 if TYPE_CHECKING:
     from stagecache.engine.worker.service import Service
@@ -54,6 +56,8 @@ class Pool:
             self._idle.pop(fitting[-1]).cancel()
         worker = fitting[-1] if fitting else await _spawn(credentials.fingerprint)
         try:
+            if not fitting and await worker.does.release() != RELEASE:
+                raise _reinstalled()
             await worker.does.act_for(credentials)
         except BaseException as error:
             worker.kill()
@@ -111,7 +115,18 @@ class Crew:
             self._workers.pop().kill()
 
 
+def _reinstalled() -> StagecacheError:
+    return StagecacheError(
+        "daemon_unavailable",
+        f"stagecache was upgraded or removed while its daemon, of release {RELEASE}, was running.",
+        "Run `stagecache stop`, then try again. Leases and unfinished stagings are kept.",
+        retryable=False,
+    )
+
+
 async def _spawn(caller: str) -> Worker:
+    if not (os.path.exists(sys.executable) and os.path.exists(__file__)):
+        raise _reinstalled()
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(

@@ -181,11 +181,12 @@ class Stagings:
 
     def _bring_along(self, asked: _Stored, request: Request) -> None:
         """Resume the stagings that waited for a client to ask for the same."""
+        unknown = "" if request.location.secrets else None  # Such a name fits many datasets.
         for entry in [*self._waiting]:
             staging, options = entry.stored.staging, entry.stored.options
             if (
                 staging.source == asked.staging.source
-                and staging.dataset in (None, asked.staging.dataset)
+                and staging.dataset in (asked.staging.dataset, unknown)
                 and replace(options, hold=0) == replace(asked.options, hold=0)
             ):
                 self._start(entry, request)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stagecache.errors import StagecacheError
+from stagecache.layout import STOPPING
 from stagecache.server.replies import refusal
 
 
@@ -38,7 +39,7 @@ class Door:
 
     def _objection(self, scope: Scope) -> StagecacheError | None:
         if self.stopping.is_set():
-            return StagecacheError("daemon_unavailable", "The daemon is stopping.", "Try again.")
+            return StagecacheError("daemon_unavailable", STOPPING, "Try again.")
         if self.token is None or scope["path"] == "/healthz":
             return None
         scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")

@@ -67,6 +67,12 @@ def router(engine: Engine, stop: Callable[[], None]) -> APIRouter:
         parsed = resources.Request(*parse_request(asked.request), asked.credentials)
         return reply(await engine.datasets.plan(parsed))
 
+    @routes.post("/abandon")
+    async def abandon(request: Request) -> Response:
+        asked = await _read(request)
+        parsed = resources.Request(*parse_request(asked.request), asked.credentials)
+        return reply({"abandoned": await engine.datasets.abandon(parsed)})
+
     @routes.post("/datasets/{id}/verify")
     async def verify(id: str, request: Request, repair: bool = False) -> Response:
         return reply(await engine.datasets.verify(id, repair, (await _read(request)).credentials))

@@ -93,6 +93,8 @@ def _set_up_logging(path: Path | None) -> None:
     logging.raiseExceptions = False  # The disk may be full.
     handler: logging.Handler = logging.StreamHandler()
     if path:
+        # Whatever happens, let go of the client's pipe: it waits until that closes.
+        os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
         with contextlib.suppress(OSError):
             errors = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
             os.dup2(errors, sys.stderr.fileno())

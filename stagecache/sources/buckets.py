@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from stagecache.errors import StagecacheError, invalid
 from stagecache.files import RemoteFile
 from stagecache.location import Location
-from stagecache.sources.protocol import Cursor, Page, changed
+from stagecache.sources.protocol import THE_SOURCE_ITSELF, Cursor, Page, changed
 from stagecache.sources.replies import garbled
 
 # A full page that spans no more subfolders than this shows that each is worth a request.
@@ -67,7 +67,9 @@ class BucketSource(ABC):
     async def _stat(self, key: str) -> RemoteFile | None: ...
 
     def _key_of(self, file: RemoteFile) -> str:
-        return self._path.key if file.ref.startswith("=") else self._prefix + file.path
+        return (
+            self._path.key if file.ref.startswith(THE_SOURCE_ITSELF) else self._prefix + file.path
+        )
 
     async def list_part(self, cursor: _Part | None, pulse: Callable[[], None]) -> Page:
         part = cursor or _Part("", self._prefix)
@@ -119,7 +121,7 @@ class BucketSource(ABC):
                 f"{literal}The bucket exists; check the spelling and case of the path in it.",
             )
         file.path = self._path.key.rpartition("/")[2]
-        file.ref = f"={file.ref}"  # The key is the source itself, not something below it.
+        file.ref = THE_SOURCE_ITSELF + file.ref
         return Page(files=[file], single_file=True)
 
 

@@ -39,11 +39,11 @@ class DriveConnector:
         )
 
     def _origin(self, usual: str) -> Origin:
-        url = self._remote.endpoint_url or os.environ.get("GOOGLE_DRIVE_ENDPOINT") or usual
+        url = self._remote.endpoint_url or os.environ.get("STAGECACHE_DRIVE_ENDPOINT") or usual
         try:
             return Origin.of(url.strip())
         except ValueError:
             raise invalid(
                 "The Drive endpoint is no http or https URL.",
-                "Unset GOOGLE_DRIVE_ENDPOINT and endpoint_url, or write http://host:port.",
+                "Unset STAGECACHE_DRIVE_ENDPOINT and endpoint_url, or write http://host:port.",
             ) from None

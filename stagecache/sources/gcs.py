@@ -14,7 +14,14 @@ from stagecache.files import RemoteFile
 from stagecache.sources.buckets import BucketPath, BucketSource, Keys
 from stagecache.sources.google_sign_in import SIGN_IN_HINT
 from stagecache.sources.http import Http, Origin, Reply
-from stagecache.sources.protocol import Checksum, CredentialsRejected, Proof, Sink, changed
+from stagecache.sources.protocol import (
+    THE_SOURCE_ITSELF,
+    Checksum,
+    CredentialsRejected,
+    Proof,
+    Sink,
+    changed,
+)
 from stagecache.sources.replies import body_to, document, garbled, passing_failure, range_header
 
 _FIELDS = "name,size,generation,crc32c,md5Hash,contentEncoding"
@@ -86,7 +93,7 @@ class GcsSource(BucketSource):
             checksum = Checksum("crc32c", bytes.fromhex(crc))
         elif file.content:
             checksum = Checksum("md5", bytes.fromhex(file.content.removeprefix("md5:")))
-        return Proof(checksum, file.ref.removeprefix("="))
+        return Proof(checksum, file.ref.removeprefix(THE_SOURCE_ITSELF))
 
     async def _list_keys(self, prefix: str, delimited: bool, token: str | None) -> Keys:
         query = {"prefix": prefix, "fields": f"kind,nextPageToken,prefixes,items({_FIELDS})"}

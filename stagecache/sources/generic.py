@@ -23,6 +23,7 @@ from stagecache.mounts import is_within
 from stagecache.options import suggest
 from stagecache.remotes import Remote
 from stagecache.sources.protocol import (
+    THE_SOURCE_ITSELF,
     Context,
     Cursor,
     Page,
@@ -39,7 +40,6 @@ from stagecache.sources.threads import Threads
 T = TypeVar("T")
 
 _READ_SIZE = 1 << 20
-_THE_SOURCE_ITSELF = "="
 _VERSION_FIELDS = ("etag", "ETag", "blob_id", "sha", "hex", "CRC", "checksum", "md5", "generation")
 _TIME_FIELDS = ("mtime", "modify", "last_modified", "LastModified", "modificationTime", "updated")
 # Where the module that is missing is not the name to install.
@@ -198,7 +198,7 @@ class GenericSource:
             if info["type"] == "directory":
                 return Page(more=[_Folder("")])
             file = _describe(self._top.rpartition("/")[2], info, stamps)
-            file.ref = _THE_SOURCE_ITSELF
+            file.ref = THE_SOURCE_ITSELF
             return Page(files=[file], single_file=True)
         folder = self._path(cursor.folder)
         page = Page(folders=[cursor.folder] if cursor.folder else [])
@@ -239,7 +239,7 @@ class GenericSource:
         return "a link loop: it leads to a folder above" if loops else None
 
     def _read(self, system: Any, file: RemoteFile, span: range, pulse: Callable[[], None]) -> bytes:
-        path = self._top if file.ref == _THE_SOURCE_ITSELF else self._path(file.path)
+        path = self._top if file.ref == THE_SOURCE_ITSELF else self._path(file.path)
         chunks, left = [], len(span)
         with system.open(path, "rb") as stream:
             if span.start:

@@ -13,8 +13,9 @@ from typing import TypeVar
 from stagecache.drive_links import on_drive_mount
 from stagecache.errors import StagecacheError, invalid
 from stagecache.files import Problem, RemoteFile
-from stagecache.mounts import is_within, mount_point, mount_table
+from stagecache.mounts import file_system, is_within, mount_point, mount_table
 from stagecache.sources.protocol import (
+    THE_SOURCE_ITSELF,
     Context,
     Cursor,
     Page,
@@ -38,7 +39,6 @@ _NATIVE_DOCUMENTS = (
     *(".gdoc", ".gsheet", ".gslides", ".gdraw", ".gform", ".gmap", ".gsite", ".gjam"),
     *(".gscript", ".gtable", ".glink", ".gnote", ".gvid"),
 )
-_THE_SOURCE_ITSELF = "="
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ class MountConnector:
             from stagecache.sources.drive_mount import DriveMountAccess
 
             return DriveMountAccess(self.path, context, inside)
+        if file_system(self.path).startswith("fuse"):
+            return FuseAccess(self.path, context)
         return MountAccess(self.path, context)
 
 
@@ -66,6 +68,16 @@ class MountAccess:
 
     def open(self) -> MountSource:
         return MountSource(self)
+
+
+@dataclass(frozen=True)
+class FuseAccess(MountAccess):
+    """The kernel tells a FUSE process of closed files in the background, twelve at a time. With
+    many more readers than that, it falls behind until that process has no descriptors left.
+    """
+
+    concurrency = (16, 32)
+    spreads = False
 
 
 @dataclass(frozen=True)
@@ -98,7 +110,7 @@ class MountSource:
         return page
 
     async def read(self, file: RemoteFile, span: range | None, sink: Sink) -> Proof:
-        path = self._top if file.ref == _THE_SOURCE_ITSELF else self._path(file.path)
+        path = self._top if file.ref == THE_SOURCE_ITSELF else self._path(file.path)
         wanted = span or range(file.size or 0)
         try:
             data = await self._run(lambda: self._read(path, file, wanted, sink.pulse), sink.pulse)
@@ -164,7 +176,7 @@ class MountSource:
             raise invalid(f"{self._top} is {_kind(info)}.", "Give a folder or an ordinary file.")
         stamps.append(self._stamp(info))
         name = os.path.basename(self._top)
-        file = RemoteFile(name, info.st_size, self._tag(info), ref=_THE_SOURCE_ITSELF)
+        file = RemoteFile(name, info.st_size, self._tag(info), ref=THE_SOURCE_ITSELF)
         return Page(files=[file], single_file=True, mounts=[*self._mounts])
 
     def _names_in(

@@ -24,6 +24,9 @@ from stagecache.errors import StagecacheError
 from stagecache.files import Problem, RemoteFile
 from stagecache.model import Notice
 
+# Begins the `ref` of a file that is the source, and not something below it.
+THE_SOURCE_ITSELF = "="
+
 
 @dataclass(frozen=True)
 class Cursor:

@@ -70,8 +70,14 @@ def garbled() -> StagecacheError:
 def passing_failure(reply: Reply, what: str, reason: str = "") -> StagecacheError:
     """The error for a status that has no more particular meaning."""
     answer = f"{reply.status} {reason}".strip()
+    if reply.status in (404, 410):
+        hint = "Check the name, and that the endpoint is the storage API."
+        return StagecacheError("source_not_found", f"The server has no {what} ({answer}).", hint)
+    if 300 <= reply.status < 500 and reply.status not in (408, 409, 429):
+        hint = "Check the endpoint, the region, your credentials and any proxy's password."
+        return StagecacheError("access_denied", f"The server refuses {what} ({answer}).", hint)
     if reply.status not in (429, 503):
-        retryable = reply.status >= 500 or reply.status == 408
+        retryable = reply.status >= 500 or reply.status in (408, 409)
         return unreachable(f"The server answered {answer} for {what}.", retryable=retryable)
     error = Throttled(
         "source_throttled",

@@ -63,7 +63,7 @@ def refusal(reply: Reply, what: str, endpoint: str, signed: bool) -> StagecacheE
     reason = f"{code}: {error_field(reply, 'Message')}" if code else ""
     if reply.status == 400 and code:
         return StagecacheError(
-            "invalid_request",
+            "access_denied",
             f"{endpoint} refuses the request for {what} ({reason}).",
             "Check the endpoint and region. Objects under customer keys (SSE-C) cannot be read.",
         )

@@ -18,6 +18,7 @@ from stagecache.files import Problem, RemoteFile
 from stagecache.location import Location
 from stagecache.sources.http import HeadOnly, Http, Origin, Receiver, Reply, basic_authorization
 from stagecache.sources.protocol import (
+    THE_SOURCE_ITSELF,
     Context,
     Cursor,
     Page,
@@ -39,7 +40,6 @@ from stagecache.sources.stamps import outwait
 
 _MOST_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
-_THE_SOURCE_ITSELF = "="
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ class WebSource:
         self._origin = Origin.of(location.url)
         self._authorization = basic_authorization(location.url)
         self._http = Http()
+        self._redirected: dict[SplitResult, SplitResult] = {}
 
     def renew(self, access: WebConnector) -> None:
         pass
@@ -96,7 +97,7 @@ class WebSource:
         if modified := http_time(reply.header(b"last-modified")):
             await outwait([modified])
         if cursor is None:
-            file.path, file.ref = self._file_name(reply), _THE_SOURCE_ITSELF
+            file.path, file.ref = self._file_name(reply), THE_SOURCE_ITSELF
         return Page(files=[file], single_file=cursor is None)
 
     async def read(self, file: RemoteFile, span: range | None, sink: Sink) -> Proof | None:
@@ -107,8 +108,22 @@ class WebSource:
                 raise changed(file.path)
             return body_to(sink, reply, file)
 
-        url = self._url if file.ref == _THE_SOURCE_ITSELF else self._below(file.path)
-        reply, _ = await self._request("GET", url, range_header(span), receive)
+        url = self._url if file.ref == THE_SOURCE_ITSELF else self._below(file.path)
+        # Hubs limit requests to their front, so pieces go straight to where it last redirected.
+        reply = None
+        if span and (direct := self._redirected.get(url)):
+            try:
+                reply, _ = await self._request("GET", direct, range_header(span), receive)
+            finally:
+                if reply is None or reply.status not in (
+                    200,
+                    206,
+                ):  # Its signature may have expired.
+                    self._redirected.pop(url, None)
+        if reply is None or reply.status not in (200, 206):
+            reply, final = await self._request("GET", url, range_header(span), receive)
+            if span and final != url and reply.status in (200, 206):
+                self._redirected[url] = final
         if reply.status in (404, 410, 416):
             raise changed(file.path)
         if reply.status not in (200, 206):
@@ -150,7 +165,7 @@ class WebSource:
         headers: dict[str, str],
         receiver: Receiver | None = None,
     ) -> tuple[Reply, SplitResult]:
-        origin = self._origin
+        origin = Origin.of(url.geturl())
         for _ in range(_MOST_REDIRECTS + 1):
             sent = headers | {"accept": "*/*", "accept-encoding": "identity"}
             if self._authorization and origin == self._origin:

@@ -59,7 +59,8 @@ class Disk:
         """Make a file's bytes, or a folder's entries, durable."""
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            if sys.platform == "darwin":
+            # macOS flushes the drive only on request. A folder's sync follows those of its files.
+            if sys.platform == "darwin" and stat.S_ISDIR(os.fstat(descriptor).st_mode):
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             else:
                 os.fsync(descriptor)

@@ -98,6 +98,11 @@ def read_header(manifest: str) -> Header:
         raise BrokenManifest(manifest) from error
 
 
+def open_tree(folder: str) -> Tree:
+    """For a client, which knows nothing of earlier checks."""
+    return Tree(folder, read_header(f"{folder}/{MANIFEST}"), 0, 0, 0)
+
+
 def read_records(tree: Tree) -> Iterator[tuple[int, Record]]:
     """Each record with its offset in the manifest."""
     count = 0

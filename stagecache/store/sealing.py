@@ -44,7 +44,8 @@ def seal(
     `journal` has the offset of each record, and is emptied. `own_list` is the user's checksum list.
     """
     if os.path.exists(f"{workspace.tree}/{DATA.upper()}"):
-        _refuse_names_that_fold_together(paths)
+        empty = [f"{folder}/" for folder in draft.empty_folders]
+        _refuse_names_that_fold_together({*paths, *_folders_of([*paths, *empty])})
     try:
         offsets = [journal[path] for path in sorted(paths, key=os.fsencode)]
     except KeyError as missing:
@@ -109,6 +110,10 @@ def _unlisted_notice(paths: list[str]) -> list[Notice]:
         f"Your checksum list does not vouch for {count(len(paths), 'file')}: {name_some(paths)}."
     )
     return [Notice("not_in_checksums", message)] if paths else []
+
+
+def _folders_of(paths: list[str]) -> set[str]:
+    return {path[:end] for path in paths for end, letter in enumerate(path) if letter == "/"}
 
 
 def _refuse_names_that_fold_together(paths: Collection[str]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import logging
 import os
 import pwd
@@ -25,10 +26,11 @@ from stagecache.store.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
 # Whatever else lies in these folders is someone else's.
 _OWN_NAMES = {
     TREES: re.compile(r"[0-9a-f]{12}-[0-9a-f]{12}(-\d+)?"),
-    WORK: re.compile("[0-9a-f]{12}"),
+    WORK: re.compile("[0-9a-f]{24}"),
     TRASH: re.compile("[0-9a-f]{16}"),
 }
 
@@ -159,7 +161,11 @@ class Shelf:
             folder = f"{self.root}/{TREES}/{name}"
             try:
                 header = read_header(f"{folder}/{MANIFEST}")
-            except BrokenManifest:
+            except BrokenManifest as broken:
+                cause = broken.__cause__
+                if isinstance(cause, OSError) and cause.errno not in _NO_SUCH_FILE:
+                    log.error("Leaving %s alone, and out of the quota: %s", folder, cause)
+                    continue
                 log.warning("%s has lost its manifest", folder)
                 if not self._is_leased(folder):
                     self.discard(folder)

@@ -101,6 +101,12 @@ class Workspace:
         with contextlib.suppress(FileExistsError):
             self.disk.make_folder(f"{self.data}/{relative}")
 
+    def add_folders_above(self, relative: str) -> None:
+        folder = relative.rpartition("/")[0]
+        if folder and not os.path.isdir(f"{self.data}/{folder}"):
+            self.add_folders_above(folder)
+            self.add_folder(folder)
+
     def set_aside(self, rejected: list[Record], keep: Iterable[str]) -> None:
         """Leave in the extras only these files, and the logs named in `keep`."""
         for record in rejected:

@@ -109,7 +109,7 @@ class DriveServer(Server):
     @property
     def env(self):
         key_file = str(self.key_file)
-        return {"GOOGLE_DRIVE_ENDPOINT": self.url, "GOOGLE_APPLICATION_CREDENTIALS": key_file}
+        return {"STAGECACHE_DRIVE_ENDPOINT": self.url, "GOOGLE_APPLICATION_CREDENTIALS": key_file}
 
     def forget(self):
         super().forget()

@@ -106,7 +106,7 @@ class _Drive(_Live):
         super().__init__(address.url, folder)
         credentials, _ = google.auth.default(scopes=["https://www.googleapis.com/auth/drive"])
         self._session = AuthorizedSession(credentials)
-        self._endpoint = os.environ.get("GOOGLE_DRIVE_ENDPOINT", "https://www.googleapis.com")
+        self._endpoint = os.environ.get("STAGECACHE_DRIVE_ENDPOINT", "https://www.googleapis.com")
         self._ids = {"": address.top if address.is_id else "root"}
 
     def _call(self, method, route, query=(), **more):

@@ -25,6 +25,7 @@ from stagecache.errors import StagecacheError
 from stagecache.files import Record, RemoteFile
 from stagecache.sources.protocol import Checksum, Proof, Unusable
 from stagecache.store.cost import blocks
+from stagecache.store.inheriting import inherit_pieces
 
 LARGEST_BUFFERED = 8 << 20
 _BUDGET = 128 << 20
@@ -170,6 +171,9 @@ class Fetcher:
         count = self._unpacked if file.packed else self._fetched
         try:
             with self._falling_back(lambda: [file]):
+                if others := self._order.leftovers:
+                    copied = await asyncio.to_thread(inherit_pieces, self._workspace, others, file)
+                    count.written += copied
                 large = LargeFile(file, self._workspace, reader, count, permit, make_way)
                 level = "none" if file.stored_as else self._order.options.check
                 await large.fetch(lambda assume: self._proof(file, assume), level)

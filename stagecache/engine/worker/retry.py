@@ -151,7 +151,10 @@ class Reader:
             await asyncio.sleep(tick)
             for call in self._calls:
                 call.silence += tick
-                if not call.stalled and call.silence >= (contact if call.first_contact else stall):
+                # At every tick: before Python 3.12, wait_for can swallow a cancellation.
+                if call.silence >= (contact if call.first_contact else stall):
+                    if call.stalled and sys.version_info >= (3, 11):
+                        call.task.uncancel()
                     call.stalled = True
                     call.task.cancel()
 

@@ -9,6 +9,7 @@ import pickle
 from pathlib import Path
 from typing import cast
 
+from stagecache._release import RELEASE
 from stagecache.credentials import Credentials
 from stagecache.engine.messages import (
     Chores,
@@ -30,6 +31,7 @@ from stagecache.sources.protocol import Access
 from stagecache.store import inspection, sealing
 from stagecache.store.disk import Disk
 from stagecache.store.index import Index
+from stagecache.store.inheriting import inherit_files
 from stagecache.store.manifest import Header, Tree
 from stagecache.store.root import INDEX
 from stagecache.store.workspace import Workspace
@@ -38,6 +40,10 @@ from stagecache.store.workspace import Workspace
 class Service:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
+
+    async def release(self) -> str:
+        """A daemon of any release calls this first, so it must stay as it is."""
+        return RELEASE
 
     async def act_for(self, credentials: Credentials) -> None:
         vars(self).pop("_build", None)
@@ -52,6 +58,8 @@ class Service:
         return await self._begin(order).plan()
 
     async def lead(self, order: Order) -> Unchanged | Setbacks:
+        if order.leftovers and not order.repair and not order.workspace.exists():
+            await asyncio.to_thread(inherit_files, order.workspace, order.leftovers)
         return await self._begin(order).run()
 
     def _begin(self, order: Order) -> Build:
