@@ -1,14 +1,19 @@
 """Packs: writing them, restoring them, and taking a source's unchanged files from them."""
 
+import errno
 import json
 import os
 import shutil
 import tarfile
+import threading
+import time
 from pathlib import Path
 
 import pytest
 
 from tests.lab import proxy
+from tests.lab.drive import DriveServer
+from tests.lab.drive_mount import DriveMount
 from tests.lab.node import Node
 from tests.lab.parts import wait_until
 from tests.lab.trees import read_tree, write_tree
@@ -110,6 +115,45 @@ def test_a_pack_in_a_bucket_is_restored_in_few_requests(user, request, tmp_path,
     bucket.front.forget()
     assert read_tree(user.stage(bucket.url("pack"), env=env)["path"]) == tree
     assert len(bucket.front.downloads()) < 10
+
+
+def test_a_pack_on_drive_is_restored_in_few_requests_and_with_no_advice(user, tmp_path):
+    tree = {f"{n % 7}/{n}": b"%d" % n for n in range(3200)}  # Over two minutes, file by file.
+    source = write_tree(tmp_path / "data", tree)
+    pack_and_forget(user, source, tmp_path / "drive/pack")
+    with DriveServer(tmp_path / "drive") as drive:
+        slowly = proxy.call(lambda: time.sleep(1.5))
+        drive.on(slowly, when=lambda request: request.range)
+        result = user.run("stage", "gdrive://MyDrive/pack", env=drive.env)
+    assert read_tree(result.stdout.strip()) == tree
+    assert 0 < drive.counts["download"] < 20
+    assert "slow" not in result.stderr
+
+
+def test_a_pack_on_a_faltering_drive_mount_is_restored_and_used(user, source, tree, tmp_path):
+    with DriveMount(tmp_path / "drive") as mount:
+        pack_and_forget(user, source, mount.backing / "MyDrive/pack")
+        dest = mount.path / "MyDrive/pack"
+        mount.fail("read", "*.tar", errno.EIO, times=1)
+        assert read_tree(user.stage(dest)["path"]) == tree
+        assert mount.count("fault") == 1
+        forget(user, dest)
+        staging = user.stage(source, "--pack", dest)
+    assert (read_tree(staging["path"]), staging["fetched_files"]) == (tree, 0)
+    assert not any(code.startswith("pack") for code in codes(staging))
+
+
+def test_a_destination_that_fails_for_a_while_still_gets_its_pack(user, s3, dest):
+    tree = {name: os.urandom(100) for name in ("early", "late")}
+    go_on = threading.Event()
+    s3.front.on(proxy.call(lambda: go_on.wait(60)), "late")
+    client = user.start("pack", source := s3.put_tree(tree, "d"), dest, env=s3.env)
+    wait_until(lambda: [*dest.glob("*.tar.*")], what="a shard to be begun")[0].unlink()
+    wait_until(lambda: shards(dest), what="the shard to be written again")
+    go_on.set()
+    assert user.finish(client).returncode == 0
+    forget(user, source)
+    assert read_tree(user.stage(dest)["path"]) == tree
 
 
 def test_the_habit_takes_only_what_changed_from_the_source(user, s3, dest):
