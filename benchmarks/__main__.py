@@ -2,8 +2,6 @@
 
 import argparse
 import contextlib
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -12,8 +10,8 @@ from benchmarks.contest import compete
 from benchmarks.origin import add_origin_options, running_origin
 from benchmarks.programs import run_main
 from benchmarks.report import report
-from benchmarks.tools import TOOLS
-from benchmarks.trees import remove_tree
+from benchmarks.tools import TOOLS, USUAL
+from benchmarks.trees import temporary_folder
 from benchmarks.upload import ensure_uploaded
 from benchmarks.workloads import workloads
 
@@ -26,7 +24,9 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument(
         "--workloads", nargs="+", choices=workloads(), default=["cifar"], help="default: cifar"
     )
-    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS, help="default: all")
+    parser.add_argument(
+        "--tools", nargs="+", choices=TOOLS, default=USUAL, help=f"default: {' '.join(USUAL)}"
+    )
     parser.add_argument("--runs", type=int, default=3, help="timed runs of each tool (default: 3)")
     parser.add_argument(
         "--work",
@@ -39,15 +39,6 @@ def parse_args() -> argparse.Namespace:
     if args.runs < 1:
         parser.error("--runs must be at least 1")
     return args
-
-
-@contextlib.contextmanager
-def temporary_folder(parent: Path) -> Iterator[Path]:
-    folder = Path(tempfile.mkdtemp(prefix="stagecache-benchmark-", dir=parent))
-    try:
-        yield folder
-    finally:
-        remove_tree(folder)
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,14 +30,17 @@ def compete(
         log.info("%s: warming the origin for %s", dataset.url, name)
         run_once(tool, dataset, origin, scratch)
 
-    names = list(tools)
+    return in_turn([*tools], rounds, lambda name: run_once(tools[name], dataset, origin, scratch))
+
+
+def in_turn(names: list[str], rounds: int, once: Callable[[str], Run]) -> dict[str, list[Run]]:
+    """Each round begins with another tool."""
     runs: dict[str, list[Run]] = {name: [] for name in names}
     for number in range(rounds):
         first = number % len(names)
         for name in names[first:] + names[:first]:
-            run = run_once(tools[name], dataset, origin, scratch)
-            log.info("%s: %s took %.2f s", dataset.url, name, run.usage.wall_seconds)
-            runs[name].append(run)
+            runs[name].append(once(name))
+            log.info("%s took %.2f s", name, runs[name][-1].usage.wall_seconds)
     return runs
 
 

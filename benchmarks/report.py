@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 
 from benchmarks.contest import Run
-from benchmarks.tools import OURS
+from benchmarks.tools import OURS, UNCHECKED
 
 
 def report(heading: str, runs_by_tool: Mapping[str, Sequence[Run]]) -> str:
@@ -32,11 +32,15 @@ def _comparison(runs_by_tool: Mapping[str, Sequence[Run]]) -> list[str]:
     wall = {
         tool: median(run.usage.wall_seconds for run in runs) for tool, runs in runs_by_tool.items()
     }
-    ours = wall.pop(OURS, None)
-    if ours is None or not wall:
-        return []
-    peer = min(wall, key=wall.__getitem__)
-    return [f"{OURS} ran at {wall[peer] / ours:.2f}× the speed of the fastest peer, {peer}."]
+    ours, unchecked, notes = wall.pop(OURS, None), wall.pop(UNCHECKED, None), []
+    if ours and wall:
+        peer = min(wall, key=wall.__getitem__)
+        notes.append(
+            f"{OURS} ran at {wall[peer] / ours:.2f}× the speed of the fastest peer, {peer}."
+        )
+    if ours and unchecked:
+        notes.append(f"The quick check changed its time by {ours / unchecked - 1:+.1%}.")
+    return notes
 
 
 def _cache_warnings(runs_by_tool: Mapping[str, Sequence[Run]]) -> list[str]:

@@ -37,13 +37,14 @@ def settle() -> None:
     time.sleep(SETTLE_SECONDS)
 
 
-def stagecache(source: str, folder: Path, env: Mapping[str, str]) -> Copy:
+def staged(source: str, folder: Path, env: Mapping[str, str], *flags: str) -> tuple[Copy, dict]:
+    """With a running daemon that has no workers yet, and an empty cache."""
     root = folder / "root"
     env = {**env, "STAGECACHE_ROOT": str(root)}
     staging = {}
 
     def stage() -> None:
-        staging.update(json.loads(run("stagecache", "stage", source, "--json", env=env)))
+        staging.update(json.loads(run("stagecache", "stage", source, *flags, "--json", env=env)))
 
     run("stagecache", "status", env=env)
     try:
@@ -52,13 +53,17 @@ def stagecache(source: str, folder: Path, env: Mapping[str, str]) -> Copy:
         usage = measure(stage, daemons=[daemon])
     finally:
         run("stagecache", "stop", env=env)
+    return Copy(Path(staging["path"]), usage), staging
 
+
+def stagecache(source: str, folder: Path, env: Mapping[str, str], *flags: str) -> Copy:
+    copy, staging = staged(source, folder, env, *flags)
     if staging["verified"].get("provider_checksum") != staging["files"]:
         raise BenchmarkError(
             f"stagecache did not check all {staging['files']} files against the provider's "
             f"checksums: {staging['verified']}"
         )
-    return Copy(Path(staging["path"]), usage)
+    return copy
 
 
 def s5cmd(source: str, folder: Path, env: Mapping[str, str]) -> Copy:
@@ -92,4 +97,11 @@ def _copy_and_sync(command: list[str], tree: Path, env: Mapping[str, str]) -> Co
 
 
 OURS = "stagecache"
-TOOLS: dict[str, Tool] = {OURS: stagecache, "s5cmd": s5cmd, "rclone": rclone}
+UNCHECKED = "stagecache-check-none"
+USUAL = [OURS, "s5cmd", "rclone"]
+TOOLS: dict[str, Tool] = {
+    OURS: stagecache,
+    UNCHECKED: lambda *where: stagecache(*where, "--check", "none"),
+    "s5cmd": s5cmd,
+    "rclone": rclone,
+}

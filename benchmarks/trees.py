@@ -1,6 +1,8 @@
 """Comparing and clearing away copied trees."""
 
+import contextlib
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -52,3 +54,12 @@ def remove_tree(folder: Path) -> None:
         if path.is_dir():
             path.chmod(0o700)  # A staged tree is read-only.
     shutil.rmtree(folder)
+
+
+@contextlib.contextmanager
+def temporary_folder(parent: Path) -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix="stagecache-benchmark-", dir=parent))
+    try:
+        yield folder
+    finally:
+        remove_tree(folder)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import time
 from errno import EACCES, EIO, ENOTCONN, EOPNOTSUPP, ESTALE, errorcode
 
@@ -9,7 +10,7 @@ import pytest
 
 from tests.lab.fuse import Mount
 from tests.lab.node import Node
-from tests.lab.parts import wait_until
+from tests.lab.parts import program, wait_until
 from tests.lab.trees import read_tree, write_tree
 
 MIB = 2**20
@@ -279,3 +280,19 @@ def test_a_google_document_is_skipped_with_a_warning(patient, mount):
 def test_a_gdoc_file_that_opens_is_an_ordinary_file(patient, mount):
     write_tree(mount.backing, {"notes.gdoc": b"{}"})
     assert read_tree(patient.stage(mount.path)["path"]) == TREE | {"notes.gdoc": b"{}"}
+
+
+def test_many_small_files_do_not_exhaust_a_fuse_process(patient, mount, tmp_path):
+    tree = {f"{number % 10}/{number}": b"%d" % number for number in range(3000)}
+    backing, point, log = write_tree(tmp_path / "many", tree), tmp_path / "rclone", tmp_path / "log"
+    point.mkdir()
+    command = [program("rclone"), "mount", backing, point, "--read-only", "--log-file", log]
+    rclone = patient.spawn("sh", "-c", 'ulimit -n 400 && exec "$@"', "-", *command)
+    try:
+        wait_until(lambda: os.path.ismount(point), what="rclone's mount")
+        assert read_tree(patient.stage(point)["path"]) == tree
+    finally:
+        rclone.terminate()
+        patient.finish(rclone)
+        subprocess.run([program("fusermount3"), "-uzq", point], check=False)
+    assert "too many open files" not in log.read_text()
