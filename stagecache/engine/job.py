@@ -43,6 +43,11 @@ class Job:
     def workspace(self) -> Workspace:
         return self._shelf.workspace(self._passes.new_claim().key)
 
+    async def workspace_key(self) -> str:
+        with self._explaining():
+            await self._identify()
+        return self._passes.new_claim().key
+
     async def run(self) -> Result:
         with self._explaining():
             await self._identify()
@@ -127,7 +132,10 @@ class Job:
         """That version, repaired or checked further if need be. None if it can no longer be had."""
         damage = await self._passes.inspect(tree)
         options = self._options
-        if not damage.paths and options.is_met_by(tree.header.check) and not options.checksums:
+        # A local list is read again. Any other would need the network.
+        named = options.checksums
+        is_enforced = not named or (named == tree.header.checksums_from and named[0] != "/")
+        if not damage.paths and options.is_met_by(tree.header.check) and is_enforced:
             return self._as_it_is(tree)
         if damage.broken_manifest:
             return None

@@ -12,11 +12,18 @@ import msgspec
 from blake3 import blake3
 from pathspec import GitIgnoreSpec
 
-from stagecache.content.archives import role_of
+from stagecache.content.archives import BadArchive, open_archive, role_of
 from stagecache.engine.messages import Order
 from stagecache.engine.worker.examining import has_digest
-from stagecache.engine.worker.extraction import Extraction
-from stagecache.engine.worker.members import ENTRIES, Entry, page_of, read_log, resolve
+from stagecache.engine.worker.extraction import Extraction, expect_within_limits
+from stagecache.engine.worker.members import (
+    ENTRIES,
+    Entry,
+    archive_role,
+    page_of,
+    read_log,
+    resolve,
+)
 from stagecache.engine.worker.selection import Selection
 from stagecache.engine.worker.user_checksums import UserChecksums
 from stagecache.files import Record, RemoteFile
@@ -37,10 +44,20 @@ class Archive:
     user: str = ""
     logs: list[str] = field(default_factory=list)  # Of its shares.
     unfinished: int = 0
+    lent: int = 0  # Bytes of it that a cached tree holds too, so that deleting frees nothing.
 
     @property
     def size(self) -> int:
         return sum(volume.size or 0 for volume in self.volumes)
+
+    @property
+    def vouched(self) -> str:
+        """What its members record, if the user's list covers every volume."""
+        return f"archive {self.user}" if len(self.user.split()) == len(self.volumes) else ""
+
+    @property
+    def freed(self) -> int:
+        return sum(blocks(volume.size or 0) for volume in self.volumes) - self.lent
 
 
 class Archives:
@@ -51,7 +68,7 @@ class Archives:
         self._named: GitIgnoreSpec | None = None
         self._logs: dict[str, str] = {}  # Where each archive's log lies, by key.
         self.pending: dict[str, Archive] = {}
-        self.is_the_source = False
+        self.is_the_source = self.has_links = False
         if order.repair and order.base:
             self._logs = {key: f"{order.base.extras}/{key}" for key in order.base.header.archives}
 
@@ -59,8 +76,8 @@ class Archives:
         """In a folder, patterns that name archives choose among them. The rest choose files."""
         self.is_the_source = single_file and self._extracts
         if self._extracts and not single_file:
-            naming = [pattern for pattern in options.include if role_of(pattern)]
-            self._named = GitIgnoreSpec.from_lines(naming) if naming else None
+            naming = {p: role[0] for p in options.include if (role := role_of(p))}
+            self._named = GitIgnoreSpec.from_lines(naming.values()) if naming else None
             options = replace(options, include=tuple(p for p in options.include if p not in naming))
         self._options = options
         return options
@@ -71,7 +88,7 @@ class Archives:
             return page
         loose = []
         for file in page.files:
-            role = role_of(file.path)
+            role = archive_role(file.path)
             is_named = self._named is None or self._named.match_file(role[0] if role else file.path)
             if role is None and (is_named or self._options.include):
                 loose.append(file)
@@ -97,7 +114,20 @@ class Archives:
 
     def headroom(self) -> Cost:
         """The least that unpacking needs beside the archives, each of which then goes."""
-        return Cost(max((archive.size for archive in self.pending.values()), default=0))
+        sizes = (archive.size for archive in self.pending.values())
+        return Cost(max(sizes, default=0) if self.pending and self._takes_all() else 0)
+
+    def _takes_all(self) -> bool:
+        return not (self._options.include or self._options.exclude)
+
+    def growth(self, chores: list[Extraction]) -> Cost:
+        """The same, from what the archives declare now that they are here."""
+        sizes, freed = [], []
+        for chore in chores:
+            if chore.share == 0 and self._takes_all():
+                sizes.append(_declared_size(chore))
+                freed.append(self.pending[chore.key].freed)
+        return Cost(sum(sizes)) - Cost(sum(freed) - min(freed, default=0))
 
     def recall(self, archive: Archive, checksums: UserChecksums) -> Page | None:
         """Its members, if it was unpacked before."""
@@ -139,11 +169,10 @@ class Archives:
         archive.logs = [f"{self._workspace.parts}/{archive.key}.{n}" for n in range(shares)]
         weakest = min(records, key=lambda record: record.verified != "size_only")
         proof = (weakest.verified, f"archive {weakest.checked_against}")
-        user = f"archive {archive.user}" if len(archive.user.split()) == len(records) else ""
         places = {volume.path: path for volume, path in zip(archive.volumes, paths, strict=True)}
         what = (archive.key, archive.path, places, size)
         return [
-            Extraction(*what, share, shares, log, self._options, *proof, user)
+            Extraction(*what, share, shares, log, self._options, *proof, archive.vouched)
             for share, log in enumerate(archive.logs)
         ]
 
@@ -167,13 +196,13 @@ class Archives:
             *(f"{self._workspace.data}/{v.stored_as}" for v in archive.volumes),
         ]:
             disk.remove(path)
-        freed = Cost(sum(blocks(volume.size or 0) for volume in archive.volumes))
-        return page_of(entries), freed
+        return page_of(entries), Cost(archive.freed)
 
     def _copy_links(self, entries: list[Entry], record_at: Callable[[str], Record]) -> list[Entry]:
         """A staged tree holds no symlinks, so a link becomes the file that it leads to."""
         if all(entry.kind != "link" for entry in entries):
             return entries
+        self.has_links = True
         by_path, workspace = {entry.path: entry for entry in entries}, self._workspace
         resolved, records = [], []
         for entry in entries:
@@ -181,6 +210,7 @@ class Archives:
                 entry = msgspec.structs.replace(target, path=entry.path)
                 with contextlib.suppress(FileExistsError, NotADirectoryError, KeyError):
                     record = msgspec.structs.replace(record_at(target.path), path=entry.path)
+                    record.checked, record.flaw = "none", None  # Its own name decides the check.
                     names = entry.path.split("/")
                     for depth in range(1, len(names)):
                         workspace.add_folder("/".join(names[:depth]))
@@ -193,3 +223,15 @@ class Archives:
             resolved.append(entry)
         workspace.record(records)
         return resolved
+
+
+def _declared_size(chore: Extraction) -> int:
+    """0 for a tar, which has no directory. Damage is for the chore to report."""
+    with (
+        contextlib.suppress(BadArchive),
+        open_archive(chore.path, [*chore.volumes.values()]) as archive,
+    ):
+        if declared := archive.declared:
+            expect_within_limits(chore, *declared)
+            return declared[1]
+    return 0

@@ -8,6 +8,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from stagecache.engine.messages import Fetched, Supervisor
+from stagecache.errors import StagecacheError
 from stagecache.store.cost import Cost
 
 _REPORT_SECONDS = 0.2
@@ -21,6 +22,7 @@ class Desk:
         self._supervisor, self._loop = supervisor, asyncio.get_running_loop()
         self._bytes = self._inodes = 0  # Granted, and not yet taken.
         self._taken_bytes = self._taken_inodes = 0
+        self._largest_step = _LARGEST_STEP
         self._news = Fetched()
         self._next_report = 0.0
 
@@ -32,10 +34,16 @@ class Desk:
     def take(self, size: int, inodes: int = 0) -> None:
         """Call it before writing. It asks for an eighth more than is used, so as to ask seldom."""
         if size > self._bytes or inodes > self._inodes:
-            spare_bytes = min(self._taken_bytes // 8 + (64 << 10), _LARGEST_STEP.bytes)
-            spare_inodes = min(self._taken_inodes // 8 + 8, _LARGEST_STEP.inodes)
+            spare_bytes = min(self._taken_bytes // 8 + (64 << 10), self._largest_step.bytes)
+            spare_inodes = min(self._taken_inodes // 8 + 8, self._largest_step.inodes)
             wanted = Cost(size + spare_bytes, inodes + spare_inodes)
-            self.reserve(wanted - Cost(self._bytes, self._inodes))
+            try:
+                self.reserve(wanted - Cost(self._bytes, self._inodes))
+            except StagecacheError as error:
+                if error.code != "no_space" or not self._largest_step:
+                    raise
+                self._largest_step = Cost()  # It may be only the spare that does not fit.
+                self.reserve(Cost(size, inodes) - Cost(self._bytes, self._inodes))
         self._bytes -= size
         self._inodes -= inodes
         self._taken_bytes += size

@@ -12,7 +12,7 @@ from stagecache.content import archives
 from stagecache.engine.messages import Order, Setbacks
 from stagecache.engine.worker import examining
 from stagecache.engine.worker.desk import Desk
-from stagecache.engine.worker.members import ENTRIES, Entry, link_target
+from stagecache.engine.worker.members import ENTRIES, Entry, archive_role, link_target
 from stagecache.engine.worker.selection import Selection, fault_in
 from stagecache.errors import StagecacheError
 from stagecache.files import Record, Verdict, by_content
@@ -58,7 +58,6 @@ class _Unpacker:
         self._lines: list[bytes] = []
         self._records: list[Record] = []
         self._members = self._bytes = 0
-        self._limit = max(FREE_EXPANSION, MOST_EXPANSION * chore.size)
         self._overhead = bookkeeping(1, 0, 0).bytes - bookkeeping(0, 0, 0).bytes + _LINE_IN_THE_LOG
 
     def run(self) -> None:
@@ -68,7 +67,7 @@ class _Unpacker:
             archives.require_no_gap([*chore.volumes])
             with archives.open_archive(chore.path, [*chore.volumes.values()]) as archive:
                 if archive.declared:
-                    self._expect_within_limits(*archive.declared)
+                    expect_within_limits(chore, *archive.declared)
                 self._unpack(archive.members(chore.share, chore.shares), top, inner=False)
         except archives.BadArchive as damage:
             self._lines = [_damage(chore.path, damage.reason, damage.offset)]
@@ -81,7 +80,7 @@ class _Unpacker:
             path = top + member.name
             self._members += 1
             self._bytes += member.size
-            self._expect_within_limits(self._members, self._bytes)
+            expect_within_limits(self._chore, self._members, self._bytes)
             if member.kind == "folder":
                 if member.name not in ("", "."):
                     self._log(Entry("folder", path))
@@ -99,10 +98,9 @@ class _Unpacker:
                 self._lines.append(_damage(path, "a link that leads out of the archive"))
 
     def _is_inner_archive(self, path: str) -> bool:
-        role = archives.role_of(path)
-        return bool(role and role[0] == path and not fault_in(path)) and self._selection.admits(
-            path
-        )
+        role = archive_role(path)
+        is_whole = role is not None and role[0] == path
+        return is_whole and not fault_in(path) and self._selection.admits(path)
 
     def _unpack_inner(self, member: archives.Member, path: str) -> None:
         folder, slash, name = path.rpartition("/")
@@ -180,14 +178,16 @@ class _Unpacker:
     def _log(self, entry: Entry) -> None:
         self._lines.append(ENTRIES.encode(entry))
 
-    def _expect_within_limits(self, members: int, size: int) -> None:
-        if members > MOST_MEMBERS or size > self._limit:
-            raise StagecacheError(
-                "limit_exceeded",
-                f"{self._chore.path!r} ({format_size(self._chore.size)}) unpacks to more than "
-                f"{format_size(self._limit)} or {MOST_MEMBERS:,} members.",
-                "If that is as it should be, unpack it at the source, or split it.",
-            )
+
+def expect_within_limits(chore: Extraction, members: int, size: int) -> None:
+    limit = max(FREE_EXPANSION, MOST_EXPANSION * chore.size)
+    if members > MOST_MEMBERS or size > limit:
+        raise StagecacheError(
+            "limit_exceeded",
+            f"{chore.path!r} ({format_size(chore.size)}) unpacks to more than "
+            f"{format_size(limit)} or {MOST_MEMBERS:,} members.",
+            "If that is as it should be, unpack it at the source, or split it.",
+        )
 
 
 _END = ENTRIES.encode(Entry("end"))

@@ -80,6 +80,10 @@ class Finish:
                 chores += shares
                 if not shares:
                     await self._conclude(archive)
+        # So that nothing is evicted or written for archives that cannot fit.
+        if growth := await asyncio.to_thread(archives.growth, chores):
+            await self._supervisor.extend(growth)
+            await self._supervisor.extend(Cost(-growth.bytes))
         self._planner.batches.offer(
             map(pickle.dumps, sorted(chores, key=lambda chore: -chore.size))
         )
@@ -105,8 +109,12 @@ class Finish:
 
     async def _examinations(self) -> Chores | None:
         planner = self._planner
+        if planner.archives.pending:
+            planner.selection.empty_folders()  # One may have the name of a file.
+            self._checksums.match(planner.selection, planner.archives.volume_paths())
         planner.selection.expect_usable(self._order.location.name)
-        if not (planner.reuse.donors or planner.is_resuming or self._checksums.digest):
+        has_older_files = planner.reuse.donors or planner.is_resuming
+        if not (has_older_files or planner.archives.has_links or self._checksums.digest):
             return None  # Every file was checked as it was written.
         chores = await asyncio.to_thread(lambda: [*map(pickle.dumps, self._to_examine())])
         planner.batches.offer(chores)
@@ -156,6 +164,8 @@ class Finish:
                 return journal.at(offsets[path])
 
             selection.expect_twins_equal(lambda path: record_at(path).blake3)
+            if selection.problems and planner.archives.pending:
+                self._expect_no_impostors(record_at)
             mismatched = [*map(record_at, self._mismatched)]
             self._fetch_again_if_unproven(mismatched)
             flawed = [r for r in self._workspace.flawed(offsets) if r.path in selection.files]
@@ -180,10 +190,20 @@ class Finish:
             self._workspace, selection.files, offsets, draft, self._checksums.own_path
         )
 
+    def _expect_no_impostors(self, record_at: Callable[[str], Record]) -> None:
+        """An archive that proved to be broken may have taken a sound one's path first."""
+        if self._planner.selection.other_than_listed(lambda path: record_at(path).blake3):
+            raise sealing.Tampered
+
     def _fetch_again_if_unproven(self, mismatched: list[Record]) -> None:
         """Where only the size was checked, the fault may be the transfer's."""
         unproven = [r for r in mismatched if r.verified == "size_only" and not r.is_inside_another]
-        if unproven and self._order.is_first_pass and not self._order.repair:
+        order, digest = self._order, self._checksums.digest
+        is_known = self._planner.is_resuming or any(
+            (tree.header.key, tree.header.checksums) == (order.key, digest) for tree in order.trees
+        )
+        is_accepted = is_known and order.options.on_bad != "fail"
+        if unproven and order.is_first_pass and not order.repair and not is_accepted:
             for record in unproven:
                 self._workspace.disk.remove(f"{self._workspace.data}/{record.path}")
             raise sealing.Tampered

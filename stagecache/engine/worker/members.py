@@ -8,6 +8,7 @@ from typing import Literal
 
 import msgspec
 
+from stagecache.content.archives import role_of
 from stagecache.files import Lines, Problem, RemoteFile, by_content
 from stagecache.sources.protocol import Page
 
@@ -28,6 +29,12 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
 
 
 ENTRIES = Lines(Entry)
+
+
+def archive_role(path: str) -> tuple[str, int] | None:
+    """As `role_of`, but `._data.zip` holds macOS's notes on an archive, and is none itself."""
+    role = role_of(path)
+    return None if role and path.rpartition("/")[2].startswith("._") else role
 
 
 def read_log(path: str) -> list[Entry] | None:

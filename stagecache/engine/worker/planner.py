@@ -55,6 +55,7 @@ class Planner:
         order, selection = self._order, self.selection
         await self._checksums.load(selection, self.archives.volume_paths())
         await self._plan_archives()
+        self._checksums.match(selection, self.archives.volume_paths())
         await self._consult_pack()
         if not self.archives.pending:
             self.empty_folders = selection.empty_folders()
@@ -122,12 +123,12 @@ class Planner:
                 if granted and self._order.settled is None and not self.selection.doomed:
                     self.release()
 
-    async def _not_reusable(self, files: list[RemoteFile]) -> list[RemoteFile]:
+    async def _not_reusable(self, files: list[RemoteFile], user: str = "") -> list[RemoteFile]:
         self.count(files)
         if self._order.settled is not None:
             self.digest += sum(xxh3_128_intdigest(REMOTE_FILES.encode(file)) for file in files)
         if files and self.reuse.is_possible:
-            return await asyncio.to_thread(self.reuse.sift, files, self._is_one_file())
+            return await asyncio.to_thread(self.reuse.sift, files, self._is_one_file(), user)
         return files
 
     def _is_one_file(self) -> bool:
@@ -140,18 +141,22 @@ class Planner:
 
     async def _plan_archives(self) -> None:
         """An archive is fetched only if one of its members is nowhere in the cache."""
+        taken, base = self.selection.files, self._order.base
         for archive in self.archives.listed():
             members = await asyncio.to_thread(self.archives.recall, archive, self._checksums)
-            is_cached = await asyncio.to_thread(
-                self.reuse.has_all, members.files if members else []
-            )
+            wanted = [f for f in members.files if f.path not in taken] if members else []
+            is_cached = await asyncio.to_thread(self.reuse.has_all, wanted)
             if members and is_cached:
-                if await self._not_reusable(self.selection.admit_members(members)):
+                if await self._not_reusable(self.selection.admit_members(members), archive.vouched):
                     raise changed("the cached copy")
             else:
                 self.archives.pending[archive.key] = archive
                 self.parts.update(map(part_name, archive.volumes))
                 self.queue(await self._not_reusable(archive.volumes))
+                lent = (v for v in archive.volumes if v.place in self.reuse.lent_archives)
+                archive.lent = sum(blocks(volume.size or 0) for volume in lent)
+                if base and archive.key in base.header.archives:
+                    self.reuse.donors[base.name] = base  # Its inspection names what is damaged.
 
     async def _consult_pack(self) -> None:
         files, self._maybe_packed = self._maybe_packed, []

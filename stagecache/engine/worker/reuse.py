@@ -47,6 +47,7 @@ class Reuse:
         siblings = [t for t in order.trees if t.header.key == order.key] + [order.base]
         self._rejected = {r.path: (t, r) for t in siblings if t for r in t.header.rejected}
         self.rejected_by_base = 0
+        self.lent_archives: set[str] = set()  # Their places.
 
     def load(self) -> None:
         if self._base:
@@ -63,13 +64,13 @@ class Reuse:
     def close(self) -> None:
         self._files.close()
 
-    def sift(self, files: list[RemoteFile], single: bool) -> list[RemoteFile]:
-        """Returns the files that must be fetched."""
+    def sift(self, files: list[RemoteFile], single: bool, user: str) -> list[RemoteFile]:
+        """Returns the files that must be fetched. `user` is the checksum of their archive."""
         files = [file for file in files if not self._take_from_base(file)]
         rest = []
         for file, hit in zip(files, self._elsewhere(files, single), strict=True):
             if hit:
-                self._take_from(*hit, file)
+                self._take_from(*hit, file, user)
             elif not self._is_kept(file):
                 rest.append(file)
         return rest
@@ -90,9 +91,13 @@ class Reuse:
                 hits.insert(0, (tree, record, f"../{EXTRAS}/{record.blake3}"))
             yield next((hit for hit in hits if self._can_lend(*hit, file)), None)
 
-    def _take_from(self, tree: Tree, record: Record, path: str, file: RemoteFile) -> None:
+    def _take_from(
+        self, tree: Tree, record: Record, path: str, file: RemoteFile, user: str
+    ) -> None:
+        if file.stored_as:
+            self.lent_archives.add(file.place)
         taken = msgspec.structs.replace(
-            record, path=file.place, tag=file.tag, content=file.content, ref=file.ref, user=""
+            record, path=file.place, tag=file.tag, content=file.content, ref=file.ref, user=user
         )
         if record.path.rpartition("/")[2] != file.place.rpartition("/")[2]:
             taken.checked, taken.flaw = "none", None  # The name decides how it is checked.

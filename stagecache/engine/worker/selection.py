@@ -107,6 +107,11 @@ class Selection:
             problems = [Problem(path, reason, "name_conflict") for path in differing]
             raise refusal(problems, ways="Or leave them out, with --exclude.")
 
+    def other_than_listed(self, hash_of: Callable[[str], str]) -> bool:
+        """Whether a member's file holds other bytes than its archive does."""
+        members = self._member_hashes.items()
+        return any(path in self.files and _shortened(hash_of(path)) != h for path, h in members)
+
     def admits(self, archive: str) -> bool:
         """Whether to look inside it. `include` is for what it holds."""
         folder, _, name = archive.rpartition("/")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from stagecache.content.archives import role_of
 from stagecache.engine.messages import Order
 from stagecache.engine.worker.listing import list_source
 from stagecache.engine.worker.retry import Reader
@@ -26,6 +27,7 @@ class UserChecksums:
     def __init__(self, order: Order, reader_for: Callable[[Location], Reader]) -> None:
         self._order, self._reader_for = order, reader_for
         self.expected: dict[str, str] = {}  # By path, such as "sha256:...".
+        self._entries: dict[str, tuple[str, bytes]] = {}  # As the list has them.
         self.digest = ""  # Of the list itself.
         self.own_path: str | None = None  # Of the list, if it lies in the source.
 
@@ -41,6 +43,8 @@ class UserChecksums:
         self._is_one_file = selection.single_file is not None or source.endswith(
             tuple(f"/{path}" for path in archives)
         )
+        if order.repair and order.base and order.base.header.archives:
+            self._is_one_file = role_of(source) is not None
         top = (source.rpartition("/")[0] if self._is_one_file else source).rstrip("/")
         place = parse_location(named if is_absolute(named) else f"{top}/{named}")
         if place.url.startswith(f"{top}/"):
@@ -50,8 +54,16 @@ class UserChecksums:
         base = order.base
         if order.repair and base and base.header.archives and base.header.checksums != self.digest:
             raise changed(place.name)  # It may name archives, which are not kept.
-        entries = parse(data, place.name.rpartition("/")[2])
-        rebase = self._rebaser(entries, top, {*selection.files, *archives})
+        self._entries, self._top = parse(data, place.name.rpartition("/")[2]), top
+        self.match(selection, archives)
+        if not archives:
+            self._entries = {}
+
+    def match(self, selection: Selection, archives: Collection[str]) -> None:
+        """Call it again once the archives' members are known."""
+        if not (entries := self._entries):
+            return
+        rebase = self._rebaser(entries, self._top, {*selection.files, *archives})
         self.expected = {
             path: f"{algorithm}:{digest.hex()}"
             for listed, (algorithm, digest) in entries.items()
