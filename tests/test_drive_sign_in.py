@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab import proxy
+from tests.lab.colab import ColabMetadata
 from tests.lab.credentials import GceMetadata, OAuthTokens
 from tests.lab.drive import HTML, QUOTA_PAGE, kind_of
 from tests.lab.drive_fixtures import (  # noqa: F401
@@ -20,7 +21,6 @@ from tests.lab.drive_fixtures import (  # noqa: F401
     user,
 )
 from tests.lab.leaks import places_holding
-from tests.lab.scripted import Reply
 from tests.lab.trees import read_tree
 
 MIB = 2**20
@@ -39,20 +39,6 @@ try:
 except stagecache.StagecacheError as error:
     print(error.code)
 """
-
-
-class ColabMetadata(GceMetadata):
-    """It knows no account until the user has consented."""
-
-    consented = False
-
-    def answer(self, request):
-        self.consented |= request.path == "/consent"
-        if request.path == "/consent":
-            return Reply(200)
-        if "/service-accounts/" in request.path and not self.consented:
-            return Reply(404, headers={"metadata-flavor": "Google"})
-        return super().answer(request)
 
 
 def public_file(drive, content, **fields):
@@ -95,7 +81,7 @@ def test_a_named_remote_has_its_own_endpoint_and_key(drive, user):
     config = user.configure(
         f'[remotes.lab]\ntype = "gdrive"\nendpoint_url = "{drive.url}"\napi_key = "wrong-key"'
     )
-    error = user.fail(f"lab://{folder.id}", env=SIGNED_OUT | {"GOOGLE_DRIVE_ENDPOINT": None})
+    error = user.fail(f"lab://{folder.id}", env=SIGNED_OUT | {"STAGECACHE_DRIVE_ENDPOINT": None})
     config.unlink()
     assert error["code"] == "access_denied"
     assert "API key not valid" in error["message"]
