@@ -57,6 +57,7 @@ class Progress:
     files: int = 0
     bytes: int = 0
     listed: bool = False
+    packed: int = 0  # Files that come, or came, out of a pack.
 
 
 @dataclass

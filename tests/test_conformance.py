@@ -159,7 +159,7 @@ def test_an_empty_source_is_an_error(origin, node, top):
 
 
 def test_an_empty_folder_is_kept_with_a_warning(origin, node, top):
-    tree = distinct("cat/1.jpg") | {"dog": None, "birds/owl": None}
+    tree = distinct("cat/1.bin") | {"dog": None, "birds/owl": None}
     origin.put(top, tree)
     staging = node.stage(origin.url(top))
     assert_holds(staging, tree)

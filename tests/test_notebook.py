@@ -173,7 +173,7 @@ def test_a_pack_is_suggested_while_drive_is_still_being_listed(colab, drive):
     colab.kernel.watch(cell, until=lambda: "is kept." in cell.printed)
     assert re.search(r"4,\d\d\d small files so far, at about 25 a second, take 3m", cell.printed)
     assert "pack='/content/drive/MyDrive/many-pack'" in cell.printed
-    colab.node.json("cancel", re.search(r"stagecache cancel (\w+)", cell.printed)[1])
+    colab.node.json("cancel", colab.node.json("status")["stagings"][0]["id"])
     go_on.set()
     assert "cancelled" in colab.kernel.watch(cell).error["evalue"]
     assert cell.printed.count("This will be slow") == 1

@@ -237,8 +237,11 @@ def test_a_damaged_shard_is_refused_alone_and_mended_from_the_source(user, tmp_p
         lambda shard: shard.with_suffix(".json").unlink(),
         lambda shard: shard.with_suffix(".json").write_text("<html>"),
         lambda shard: shard.with_name(MARKER).write_text("{"),
+        lambda shard: (marker := shard.with_name(MARKER)).write_text(
+            marker.read_text().replace('"owl"', '"owk"')
+        ),
     ],
-    ids=["lost shard", "cut shard", "lost index", "wrong index", "cut marker"],
+    ids=["lost shard", "cut shard", "lost index", "wrong index", "cut marker", "edited marker"],
 )
 def test_an_incomplete_pack_is_never_a_smaller_dataset(user, source, dest, tree, harm):
     pack_and_forget(user, source, dest)
@@ -269,7 +272,21 @@ def test_other_files_in_the_folder_are_left_alone(user, source, dest, tree):
     write_tree(dest, others)
     pack_and_forget(user, source, dest)
     assert others.items() <= read_tree(dest).items()
-    assert read_tree(user.stage(dest)["path"]) == tree
+    staging = user.stage(dest)
+    assert read_tree(staging["path"]) == tree
+    assert "'notes.txt', 'sub'" in staging["warnings"][0]["message"]
+
+
+def test_a_staging_that_is_under_way_takes_up_a_pack(user, s3, dest):
+    tree = {f"{n}": os.urandom(100) for n in range(5)}
+    source = s3.put_tree(tree, "d")
+    pack_and_forget(user, source, dest, env=s3.env)
+    rule = s3.front.on(proxy.stall())
+    slow = user.run("stage", source, "--no-wait", env=s3.env).stdout.strip()
+    wait_until(lambda: rule.fired)
+    path = user.stage(source, "--pack", dest, env=s3.env)["path"]
+    assert read_tree(path) == tree
+    assert user.rest("GET", f"/v1/stagings/{slow}?wait=30")[1]["path"] == path
 
 
 def test_another_sources_pack_or_a_strangers_marker_is_not_overwritten(user, source, dest):

@@ -12,7 +12,7 @@ from stagecache.units import format_duration
 
 _DRIVE_FILES_A_SECOND = 25
 _SLOW_SECONDS = 120
-_MEASURED_FOR, _MEASURED_ON_DRIVE_FOR = 10.0, 1.0
+_MEASURED_FOR = 10.0
 _SMALL_FILE = 1 << 20
 _FAST_FILES_A_SECOND = 200  # Beyond this, requests are not what takes the time.
 
@@ -26,7 +26,12 @@ class PackAdvice:
     def for_progress(self, staging: Staging) -> str | None:
         """The advice, once."""
         left = staging.files - staging.progress.files
-        if self._given or not left or staging.bytes - staging.progress.bytes > left * _SMALL_FILE:
+        if (
+            self._given
+            or staging.progress.packed
+            or not left
+            or staging.bytes - staging.progress.bytes > left * _SMALL_FILE
+        ):
             return None
         rate = self._files_a_second(staging)
         if not rate or left / rate < _SLOW_SECONDS:
@@ -35,8 +40,8 @@ class PackAdvice:
         more, dest = "" if staging.progress.listed else " so far", _beside(staging.source)
         return (
             f"This will be slow: {left:,} small files{more}, at about {rate:.0f} a second, take "
-            f"{format_duration(left / rate)}. A pack pays that only once: run `stagecache cancel "
-            f"{staging.id}`, then add --pack {shlex.quote(dest)} (in Python, pack={dest!r}). "
+            f"{format_duration(left / rate)}. A pack pays that only once: interrupt this, and run "
+            f"it again with --pack {shlex.quote(dest)} (in Python, pack={dest!r}). "
             "What was fetched is kept."
         )
 
@@ -46,13 +51,13 @@ class PackAdvice:
             return 0
         if self._on_drive is None:
             self._on_drive = is_drive(staging.source)
+        if self._on_drive:
+            return _DRIVE_FILES_A_SECOND
         now = time.monotonic()
         then, fetched = self._first = self._first or (now, staging.fetched_files)
-        if now - then < (_MEASURED_ON_DRIVE_FOR if self._on_drive else _MEASURED_FOR):
+        if now - then < _MEASURED_FOR:
             return 0
         rate = (staging.fetched_files - fetched) / (now - then)
-        if self._on_drive:  # Files that come far faster than its quota come from a pack.
-            return _DRIVE_FILES_A_SECOND if 0 < rate < 3 * _DRIVE_FILES_A_SECOND else 0
         return rate if rate < _FAST_FILES_A_SECOND else 0
 
 

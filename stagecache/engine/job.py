@@ -14,6 +14,7 @@ from stagecache.engine.passes import Passes, Replaced, Result
 from stagecache.engine.resources import Request, Resources
 from stagecache.engine.space import Claim
 from stagecache.errors import StagecacheError, explain, hide, name_some
+from stagecache.location import Location
 from stagecache.model import Notice
 from stagecache.store.inspection import Damage, spot_check
 from stagecache.store.manifest import Tree
@@ -39,6 +40,9 @@ class Job:
 
     def close(self) -> None:
         self._passes.keep.close()
+
+    def offer(self, pack: Location) -> None:
+        self._passes.offer(pack)
 
     def workspace(self) -> Workspace:
         return self._shelf.workspace(self._passes.new_claim().key)
@@ -197,5 +201,5 @@ def _damage_notice(damage: Damage) -> Notice:
         "damaged",
         f"{count(len(paths), 'item')} in the cached copy had been changed, removed or added: "
         f"{name_some(paths)}. This tree is clean. If your job writes beside its data, give it a "
-        "copy of its own with --copy-to.",
+        "copy of its own with --copy-to (in Python, copy_to).",
     )

@@ -30,11 +30,12 @@ class Jobs:
     @contextlib.contextmanager
     def join(self, request: Request) -> Iterator[Shared]:
         """The job is cancelled when its last member leaves. Until then its tree stays."""
-        asked = (request.location, replace(request.options, hold=0), request.pack)
-        key = (*asked, request.credentials.fingerprint)
+        key = (request.location, replace(request.options, hold=0), request.credentials.fingerprint)
         shared = self._joinable.get(key)
         if shared is None or shared.task.done():
             shared = self._joinable[key] = self._start(request)
+        elif request.pack:
+            shared.job.offer(request.pack)
         shared.members += 1
         try:
             yield shared

@@ -18,6 +18,7 @@ from stagecache.engine.sharing import BulkLaneFull, Ticket
 from stagecache.engine.space import Claim
 from stagecache.engine.transfer import Tally, Transfer
 from stagecache.errors import StagecacheError
+from stagecache.location import Location
 from stagecache.model import Notice
 from stagecache.naming import dataset_id, have_one_source, workspace_key
 from stagecache.remotes import without_remote
@@ -72,6 +73,13 @@ class Passes:
         # Without on-bad, so that a failed attempt's files serve the one that skips.
         self._key = workspace_key(self._endpoint, source, self._options.filters())
         return self._dataset
+
+    def offer(self, pack: Location) -> None:
+        """Someone who has joined the job has a pack. A pass without it starts over."""
+        if self._request.pack is None:
+            self._request = replace(self._request, pack=pack)
+            if self.tally.state in ("listing", "copying"):
+                self._crew.kill()
 
     def new_claim(self) -> Claim:
         return Claim(self._key, self._dataset, self._request.location.name)

@@ -162,6 +162,7 @@ class Transfer:
             files=need.files - max(0, need.fetch_files - self._done.files),
             bytes=need.bytes - max(0, need.fetch_bytes - self._done.bytes),
             listed=need.step != "listing",
+            packed=need.packed_files,
         )
 
     def _add_helpers(self, need: Need) -> None:

@@ -6,7 +6,7 @@ import heapq
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 from blake3 import blake3
@@ -150,7 +150,15 @@ def write_manifest(disk: Disk, path: str, header: Header, lines: Iterable[bytes]
         os.close(descriptor)
 
 
-def version_of(records: Iterable[Record], empty_folders: Iterable[str]) -> str:
+class Hashed(Protocol):
+    @property
+    def path(self) -> str: ...
+
+    @property
+    def blake3(self) -> str: ...
+
+
+def version_of(records: Iterable[Hashed], empty_folders: Iterable[str]) -> str:
     """`records` must be in the manifest's order."""
     files = ((os.fsencode(r.path), b"f", bytes.fromhex(r.blake3)) for r in records)
     folders = sorted((os.fsencode(path), b"d", b"") for path in empty_folders)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 from blake3 import blake3
@@ -13,12 +15,19 @@ from stagecache.engine.tasks import Gate, Tasks
 from stagecache.engine.worker.listing import list_source
 from stagecache.engine.worker.retry import Reader
 from stagecache.engine.worker.spans import read_document
-from stagecache.errors import StagecacheError
+from stagecache.errors import StagecacheError, name_some
 from stagecache.files import Packed, RemoteFile, by_content
+from stagecache.model import Notice
 from stagecache.sources.protocol import Cursor, Page
+from stagecache.store.manifest import version_of
 
 _INDEXES_AT_ONCE = 8
 _WIDEST_GAP = 256 << 10  # Reading past this much costs less than another request.
+
+
+class _Hashed(NamedTuple):
+    path: str
+    blake3: str
 
 
 @dataclass
@@ -52,7 +61,7 @@ def runs_of(files: Iterable[RemoteFile], largest: int) -> Iterator[Run | RemoteF
 
 async def list_pack(reader: Reader, take: Callable[[Page], object]) -> None:
     """List the tree that the pack restores."""
-    files = await _own_files(reader)
+    files, others = await _top_of(reader)
     if pack.MARKER not in files:
         raise StagecacheError(
             "source_not_found",
@@ -60,10 +69,10 @@ async def list_pack(reader: Reader, take: Callable[[Page], object]) -> None:
             "Finish it with `stagecache pack SOURCE DEST`, which goes on from its shards.",
         )
     marker = pack.decode(pack.Pack, await _read(reader, files[pack.MARKER]), pack.MARKER)
-    single, found = marker.single_file is not None, 0
+    single = marker.single_file is not None
+    found: list[_Hashed] = []
 
     def take_shard(shard: pack.Shard, data: bytes) -> None:
-        nonlocal found
         if blake3(data).hexdigest() != shard.index_blake3:
             raise pack.damaged(f"{shard.name}.json", "has changed")
         index = pack.decode(pack.ShardIndex, data, f"{shard.name}.json")
@@ -77,22 +86,24 @@ async def list_pack(reader: Reader, take: Callable[[Page], object]) -> None:
                 where, against = (tar, entry.offset, entry.blake3), f"pack blake3:{entry.blake3}"
                 file.packed = Packed(*where, "provider_checksum", against, entry.encoding)
                 page.files.append(file)
-        found += len(page.files)
+                found.append(_Hashed(entry.path, entry.blake3))
         take(page)
 
     shards = {shard.name: shard for shard in marker.shards}
     for name in (f"{shard}.{suffix}" for shard in shards for suffix in ("tar", "json")):
         if name not in files:
             raise pack.damaged(name, "is missing")
-    take(Page(folders=marker.empty_folders))
+    beside = f"This is a pack. What else lies in its folder is left out: {name_some(others)}."
+    take(Page(folders=marker.empty_folders, notices=[Notice("beside_pack", beside)] * bool(others)))
     await _each_index(reader, files, shards, lambda name, data: take_shard(shards[name], data))
-    if found != marker.files:
-        raise pack.damaged(pack.MARKER, f"counts {marker.files:,} files, its shards {found:,}")
+    found.sort(key=lambda file: os.fsencode(file.path))
+    if version_of(found, marker.empty_folders) != marker.version:
+        raise pack.damaged(pack.MARKER, "states another version than its shards hold")
 
 
 async def locate(reader: Reader, source: str, wanted: list[RemoteFile]) -> list[RemoteFile]:
     """The same files, those that the pack has first and in its order. It may be unfinished."""
-    files = await _own_files(reader)
+    files, _ = await _top_of(reader)
     rest = {file.path: file for file in wanted}
     located = []
 
@@ -116,15 +127,21 @@ async def locate(reader: Reader, source: str, wanted: list[RemoteFile]) -> list[
     return [*located, *rest.values()]
 
 
-async def _own_files(reader: Reader) -> dict[str, RemoteFile]:
+async def _top_of(reader: Reader) -> tuple[dict[str, RemoteFile], list[str]]:
+    """The pack's own files, and the names of all else."""
     files: dict[str, RemoteFile] = {}
+    others: set[str] = set()
 
     def take(page: Page) -> list[Cursor]:
         files.update((file.path, file) for file in page.files if pack.belongs_to_a_pack(file.path))
+        paths = [*(file.path for file in page.files), *(cursor.folder for cursor in page.more)]
+        others.update(path.partition("/")[0] for path in paths)
         return [cursor for cursor in page.more if not cursor.folder]
 
     await list_source(reader, False, take)
-    return files
+    return files, sorted(
+        name for name in others if name and not name.startswith(("stagecache-", "."))
+    )
 
 
 async def _each_index(
