@@ -1,3 +1,9 @@
-from stagecache.cli import main
+"""The `stagecache` command."""
 
-main()
+from stagecache.startup import quick_imports
+
+with quick_imports():
+    from stagecache.cli import main
+
+if __name__ == "__main__":
+    main()

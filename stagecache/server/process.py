@@ -7,7 +7,6 @@ import json
 import logging
 import logging.handlers
 import os
-import resource
 import secrets
 import socket
 import sys
@@ -21,13 +20,13 @@ from stagecache._release import RELEASE
 from stagecache.config import Settings, load_settings
 from stagecache.errors import explain, invalid, to_info
 from stagecache.model import DaemonInfo
+from stagecache.startup import allow_many_open_files, quick_imports
 from stagecache.store.disk import Disk
 from stagecache.store.root import claim_root
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 2048
-_OPEN_FILES = 8192
 _LARGEST_LOG = 1 << 20
 _SPARE = "daemon.spare"  # Keeps an inode for the next daemon's socket.
 
@@ -37,9 +36,7 @@ def serve(settings: Settings, disk: Disk, on_ready: Callable[[], None] | None = 
     root = settings.root
     claim_root(root, disk)
     os.umask(0o022)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+    allow_many_open_files()
     _set_up_logging(root / layout.LOG if on_ready else None)
     tcp = _listen_on_tcp(*settings.listen)
     info = DaemonInfo(
@@ -57,9 +54,10 @@ def serve(settings: Settings, disk: Disk, on_ready: Callable[[], None] | None = 
     try:
         local = _listen_on_socket(root, disk)
 
-        import uvloop
+        with quick_imports():
+            import uvloop
 
-        from stagecache.server.serving import run
+            from stagecache.server.serving import run
 
         uvloop.run(run(settings, disk, info, token, local, tcp, on_ready))
     finally:

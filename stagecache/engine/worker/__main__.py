@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import ctypes
 import gc
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
 import warnings
 
-import uvloop
+from stagecache.startup import allow_many_open_files, quick_imports
 
-from stagecache.engine.channel import Channel
-from stagecache.engine.worker.service import Service
+with quick_imports():
+    import uvloop
+
+    from stagecache.engine.channel import Channel
+    from stagecache.engine.worker.service import Service
 
 _PR_SET_PDEATHSIG = 1
-_OPEN_FILES = 8192
 
 
 async def serve(to_daemon: socket.socket) -> None:
@@ -35,9 +35,7 @@ def main() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+    allow_many_open_files()
     # What libraries print can hold secrets.
     logging.disable()
     warnings.simplefilter("ignore")
