@@ -41,6 +41,7 @@ class Credentials:
     variables: dict[str, str]
     remotes: dict[str, Remote] = field(default_factory=dict)
     file_times: dict[str, int] = field(default_factory=dict)
+    are_the_daemons: bool = False
 
     @classmethod
     def of_this_process(cls, remotes: dict[str, Remote]) -> Credentials:

@@ -198,6 +198,7 @@ class Verification:
     files: int
     bytes: int
     bad: list[Fault]
+    also_damaged: list[str] = field(default_factory=list)  # Trees that share its files.
     repaired: str | None = None
     fetched_files: int = 0
 
@@ -227,6 +228,7 @@ class Usage:
     used: int
     quota: int
     free: int
+    unfinished: int  # Of `used`: copies that no job is working on.
 
 
 @dataclass

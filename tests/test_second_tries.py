@@ -102,3 +102,23 @@ def test_an_upgrade_under_a_running_daemon_says_what_to_restart(node, tmp_path):
     assert "stagecache stop" in node.fail(source)["hint"]
     node.run("stop")
     assert read_tree(node.stage(source)["path"]) == {"a": b"1"}
+
+
+def test_a_repair_pins_the_clean_tree_and_names_those_that_share_the_damage(shared_node, tmp_path):
+    source = write_tree(tmp_path / "data", {"cat/1": os.urandom(10), "dog/2": os.urandom(10)})
+    whole, cats = shared_node.stage(source), shared_node.stage(source, "--include", "cat/")
+    shared_node.json("pin", whole["path"])
+    scribble(victim := Path(whole["path"], "cat/1"))
+    is_linked = victim.stat().st_nlink > 1  # Reflinks do not share damage.
+    report = shared_node.json("verify", whole["path"], "--repair")
+    assert report["also_damaged"] == [cats["path"]] * is_linked
+    leases = shared_node.rest("GET", "/v1/leases")[1]["leases"]
+    assert report["repaired"] in [lease["path"] for lease in leases if lease["kind"] == "pin"]
+
+
+def test_a_refusal_of_the_daemons_own_credentials_says_to_restart_it(node, minio_s3):
+    source = minio_s3.put_tree({"a": b"1"}, "d")
+    wrong = minio_s3.env | {"AWS_SECRET_ACCESS_KEY": "not-the-right-key"}
+    assert "restart" not in node.fail(source, env=wrong)["hint"]
+    _, staging = node.rest("POST", "/v1/stagings?wait=30", {"source": source})
+    assert "stagecache stop" in staging["error"]["hint"]

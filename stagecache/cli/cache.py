@@ -94,14 +94,18 @@ def verify(daemon: Daemon, target: str, repair: bool, as_json: bool) -> int:
     elif not report.bad:
         print_text(f"Intact: {count(report.files, 'file')}, {format_size(report.bytes)}.")
     else:
-        print_text(f"{count(len(report.bad), 'item')} in {report.path} differ from the manifest:")
+        print_text(f"{report.path} differs from its manifest in {count(len(report.bad), 'item')}:")
         for fault in report.bad[:_MOST_FAULTS_SHOWN]:
             print_text(f"  {fault.path!r}: {fault.reason}")
+        for other in report.also_damaged:
+            print_text(f"This tree shares files with it, and is damaged too: {other}")
         if report.repaired:
             fetched = count(report.fetched_files, "file")
             print_text(f"Fetched {fetched} again. The clean tree is {report.repaired}")
+            if report.repaired != report.path:
+                print_text(f"{report.path} is held, so it stays as it is: release or unpin it.")
         else:
-            say("`stagecache verify --repair`, or the next request, makes a clean tree.")
+            print_text("`stagecache verify --repair`, or the next request, makes a clean tree.")
     return 1 if report.bad and not report.repaired else 0
 
 
@@ -177,7 +181,7 @@ def _leases_meant(daemon: Daemon, target: str, every: bool) -> list[str]:
     leases = [lease for d in datasets for version in d.versions for lease in version.leases]
     timed = [lease for lease in leases if lease.id]
     if len(timed) > 1 and not every:
-        lines = "".join(f"\n  {lease}" for lease in timed)
+        lines = "".join(f"\n  {lease}, on dataset {lease.dataset}" for lease in timed)
         raise invalid(
             f"There are {len(timed)} leases on it, and other jobs may rely on some:{lines}",
             "Give the id of one, or pass --all.",

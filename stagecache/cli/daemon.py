@@ -11,7 +11,7 @@ from stagecache.cli.flags import json_flag, settings_flags, with_daemon
 from stagecache.cli.output import print_json, print_table, print_text
 from stagecache.client.daemon import Daemon, connect
 from stagecache.client.progress import say
-from stagecache.errors import explain
+from stagecache.errors import explain, invalid
 from stagecache.model import Staging, Status
 from stagecache.units import format_size
 
@@ -31,6 +31,11 @@ def status(daemon: Daemon, name: str | None, as_json: bool) -> None:
     used, quota = format_size(found.usage.used), format_size(found.usage.quota)
     print_text(f"stagecache {found.release}, pid {found.pid}, at {found.url}")
     print_text(f"{found.root}: {used} used of {quota}")
+    if unfinished := found.usage.unfinished:
+        print_text(
+            f"{format_size(unfinished)} of that is unfinished copies, which go first when room is "
+            "needed; `stagecache evict SOURCE` deletes one."
+        )
     return _print_stagings(found.stagings, in_full=False) if found.stagings else None
 
 
@@ -64,7 +69,9 @@ def cancel(daemon: Daemon, name: str, as_json: bool) -> None:
 
 
 def _route(name: str) -> str:
-    return f"/v1/stagings/{quote(name.replace('/', '_') or '_', '', errors='replace')}"
+    if not name or "/" in name:
+        raise invalid("That is not a staging's id.", "`stagecache status` lists the ids.")
+    return f"/v1/stagings/{quote(name, '', errors='replace')}"
 
 
 @click.command()

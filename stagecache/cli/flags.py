@@ -37,7 +37,7 @@ tree_flags = _together(
     click.option(
         "--check",
         type=click.Choice(["none", "quick", "full"]),
-        help="Look for damage in files; full also decodes images. Default: quick.",
+        help="Look for damage in files; full also decodes images, with Pillow. Default: quick.",
     ),
     click.option("--checksums", metavar="FILE", help="Enforce this list, local or in the source."),
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import textwrap
 from collections.abc import Sequence
 
 import msgspec
@@ -24,6 +25,6 @@ def print_table(heading: Sequence[str], rows: Sequence[Sequence[str] | str]) -> 
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in (heading, *rows):
         if isinstance(row, str):
-            print_text(f"    {row}")
+            print_text(textwrap.indent(row, "    "))
         else:
             print_text("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -143,6 +143,8 @@ class Obtainer:
             if not (may_sign_in and colab.signed_in_for(staging)):
                 break
         if staging.error:
+            for warning in staging.warnings:
+                say(f"Warning: {warning.message}")
             raise from_info(staging.error)
         return staging
 

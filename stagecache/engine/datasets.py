@@ -31,6 +31,7 @@ from stagecache.options import parse_options
 from stagecache.store.holds import Hold
 from stagecache.store.manifest import Tree
 from stagecache.store.shelf import describe
+from stagecache.store.usage import families
 
 
 class Datasets:
@@ -130,6 +131,8 @@ class Datasets:
         self._shelf.note(tree, damage)
         bad = [Fault(path, reason) for path, reason in sorted(damage.paths.items())]
         report = Verification(header.version, tree.path, header.files, header.bytes, bad)
+        if bad:
+            report.also_damaged = await self._damaged_relatives(tree, credentials)
         if bad and repair:
             options = parse_options(
                 header.options | {"version": header.version, "check": header.check}
@@ -142,9 +145,20 @@ class Datasets:
                     "Stage it again as you did before: that repairs it.",
                 )
             with self._jobs.join(request) as it:
-                report.repaired = (await asyncio.shield(it.task)).tree.path
-                report.fetched_files = it.job.tally.fetched_files
+                clean = (await asyncio.shield(it.task)).tree
+                report.repaired, report.fetched_files = clean.path, it.job.tally.fetched_files
+                if any(hold.id is None for hold in self._shelf.holds.on(tree.folder)):
+                    await self.pin(clean.name)
         return report
+
+    async def _damaged_relatives(self, tree: Tree, credentials: Credentials) -> list[str]:
+        """The paths of the other trees that share a damaged file."""
+        family = next((f for f in families(self._shelf.trees.values()) if tree in f), [])
+        relatives = [other for other in family if other is not tree]
+        for other in relatives:
+            with self._shelf.using(other), Crew(self._resources.pool, credentials) as crew:
+                self._shelf.note(other, await (await crew.lead()).does.inspect(other))
+        return [other.path for other in relatives if other.damaged]
 
     def leases(self) -> list[Lease]:
         return [lease for tree in self._shelf.trees.values() for lease in self._shelf.leases(tree)]

@@ -138,10 +138,15 @@ class Shortage:
         )
         for size, source, reasons in holders[:_MOST_HOLDERS_SHOWN]:
             message += f"\n  {format_size(size)} held: {source} ({'; '.join(reasons[:3])})"
-        remedies = ["`stagecache release` or `unpin` what is no longer needed"] if holders else []
+        could_help = sum(holder[0] for holder in holders) >= lacking.bytes and holders
+        remedies = (
+            ["`stagecache release` or `unpin` what is no longer needed"] if could_help else []
+        )
         remedies.append("stage less with --include")
         if by_quota:
-            remedies.append("raise STAGECACHE_MAX_SIZE and run `stagecache stop`")
+            remedies.append(
+                "raise the quota (max_size, or STAGECACHE_MAX_SIZE) and restart the daemon"
+            )
         else:
             remedies.append("free some of the disk, or set STAGECACHE_ROOT to a larger one")
         figures = {"needed_bytes": needed.bytes, "lacking_bytes": lacking.bytes}

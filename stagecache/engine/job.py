@@ -179,6 +179,12 @@ class Job:
             if error.code == "internal" and error.trace:
                 log.error("Staging %s failed:\n%s", self._name, self._hide(error.trace))
             message, hint = self._hide(error.message), self._hide(error.hint)
+            is_refusal = error.code in ("access_denied", "credentials_missing")
+            if is_refusal and self._request.credentials.are_the_daemons:
+                hint += (
+                    " Mirrors and REST calls use the credentials that the daemon started with: "
+                    "after you change them, restart it (`stagecache stop`)."
+                )
             raise StagecacheError(
                 error.code, message, hint, error.retryable, error.details
             ) from None

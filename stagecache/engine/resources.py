@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from stagecache.config import Settings
 from stagecache.credentials import Credentials
@@ -41,7 +41,7 @@ class Resources:
         self._index_is_behind = False
 
     def own_credentials(self) -> Credentials:
-        return Credentials.of_this_process(self.settings.remotes)
+        return replace(Credentials.of_this_process(self.settings.remotes), are_the_daemons=True)
 
     def index_soon(self, credentials: Credentials) -> None:
         """The credentials only pick a worker that is running already."""

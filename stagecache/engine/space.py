@@ -138,7 +138,8 @@ class Space:
         nobody = Claim("", "", "")
         used, (quota, on_disk, _) = self._used(nobody), self._limits(nobody)
         free = max(0, min(quota - used, on_disk))
-        return Usage(used, min(quota, used + max(0, on_disk)), free)
+        unfinished = sum(cost.bytes for cost in self._leftovers(nobody).values())
+        return Usage(used, min(quota, used + max(0, on_disk)), free, unfinished)
 
     def evict(self, tree: Tree) -> bool:
         """False if it is held."""

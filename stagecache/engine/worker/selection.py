@@ -241,7 +241,7 @@ class Selection:
             return
         if self._filtered:
             message = f"The filter leaves no file of {source}."
-            hint = "Patterns are gitignore-style, and relative to the source: '*.jpg', 'train/'."
+            hint = "Patterns are gitignore-style, case-sensitive and relative: '*.jpg', 'train/'."
         elif self._junk:
             message = f"{source} holds nothing but junk: {name_some(sorted(self._junk))}."
             hint = "Check the path, or pass --keep-junk."
