@@ -71,7 +71,7 @@ def test_exclude_agrees_with_git(user, source, tmp_path, patterns):
         ({"include": ["/train/", "!cat/"]}, {"train/dog/3.jpg", "train/notes.txt"}),
         ({"include": "val", "exclude": "train/"}, {"val/a.jpg"}),
     ],
-    ids=str,
+    ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
 def test_include_chooses_and_exclude_has_the_last_word(user, source, options, expected):
     assert staged(user, source, **options) == expected
