@@ -74,8 +74,7 @@ def test_the_catalog_and_the_index_are_rebuilt_from_the_manifests(node, tmp_path
     assert node.rest("DELETE", f"/v1/datasets/{first['dataset']}")[1]["error"]["code"] == "in_use"
     again = stage(offline=True)
     assert (again["path"], read_tree(again["path"])) == (first["path"], TREE)
-    # The request that finds the index corrupt may have to fetch.
-    assert len(read_tree(stage(include="1")["path"])) == 1
+    assert stage(include="1")["fetched_files"] == 0
     assert stage(exclude="1")["fetched_files"] == 0
     node.run("stop")
     assert node.rest("GET", f"/v1/stagings/{again['id']}")[1]["state"] == "ready"

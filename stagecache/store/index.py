@@ -65,6 +65,12 @@ class Index:
 
     def find(self, proofs: Sequence[str]) -> dict[str, tuple[Tree, Record]]:
         """For each proof that some tree can show, the newest such tree and its record."""
+        found = self._find(proofs)
+        if self._by_id is None:  # It proved corrupt, and was deleted.
+            found = self._find(proofs)
+        return found
+
+    def _find(self, proofs: Sequence[str]) -> dict[str, tuple[Tree, Record]]:
         if self._by_id is None:
             self.catch_up()
         if not self._by_id:
@@ -86,16 +92,18 @@ class Index:
         if not self._trees and not os.path.exists(self._path):
             return
         for _ in range(2):  # A corrupt index is deleted by the first attempt.
+            by_id: dict[int, Tree] = {}
+            self._by_id = by_id
             with self._forgiving():
                 database = self._connect()
                 known = dict(database.execute("SELECT serial, id FROM manifests"))
                 for tree in self._trees:
                     if number := known.pop(tree.header.serial, None):
-                        self._by_id[number] = tree
-                indexed = {tree.name for tree in self._by_id.values()}
+                        by_id[number] = tree
+                indexed = {tree.name for tree in by_id.values()}
                 for tree in self._trees:
                     if tree.name not in indexed:
-                        self._add(database, tree, self._by_id)
+                        self._add(database, tree, by_id)
                 if prune and known:
                     gone = ",".join(map(str, known.values()))
                     database.execute(f"DELETE FROM manifests WHERE id IN ({gone})")
@@ -164,7 +172,7 @@ class Index:
         except (sqlite3.Error, OSError, ValueError, TypeError, KeyError) as error:
             if is_corruption(error):
                 self.close()
-                self._by_id = {}
+                self._by_id = None
                 remove_database(self._path, self._disk)
             else:
                 log.warning("The index of cached files is not up to date: %s", error)

@@ -182,7 +182,11 @@ async def expect_recovery(top, told, run):
         records = engine.datasets.files(staging.dataset, None, 100).files
         honest = {n: (blake3(c).hexdigest(), "size_only") for n, c in tree.items() if c is not None}
         expect({r.path: (r.blake3, r.verified) for r in records} == honest, "checks are honest")
-        strays = {path.name for path in root.glob("trees/*/*")} - {"data", "manifest.jsonl"}
+        strays = {path.name for path in root.glob("trees/*/*")} - {
+            "data",
+            "extras",
+            "manifest.jsonl",
+        }
         expect(all(re.match(r"lease\.|pin\.", name) for name in strays), f"no litter: {strays}")
         for resumed in engine.stagings.all():
             await engine.stagings.get(resumed.id, wait=60)

@@ -21,6 +21,7 @@ from tests.lab.origin import objects_of
 
 _OF_THE_USER = re.compile(
     r"(AWS|GOOGLE|CLOUDSDK)_.*|(?i:.*_proxy)|STORAGE_EMULATOR_HOST|SSL_CERT_FILE|.*_CA_BUNDLE|HOME"
+    r"|STAGECACHE_DRIVE_ENDPOINT"
 )
 
 

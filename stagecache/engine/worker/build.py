@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from stagecache.content.checks import require_full
@@ -21,8 +22,10 @@ from stagecache.sources import connector_for
 from stagecache.sources.protocol import Access, Context
 from stagecache.store import inspection
 from stagecache.store.cost import Cost
+from stagecache.store.manifest import Header
 
 _CHECKPOINT_SECONDS = 2.0
+_WORTH_AN_EARLY_SYNC = 2000  # Files.
 
 
 class Build:
@@ -129,6 +132,17 @@ class Build:
         await self._supervisor.reserve(need)
         planner.release()
         await asyncio.to_thread(planner.archives.bring_logs)
+
+    def seal(self) -> Header:
+        """Sealing takes the processor and syncing the disk, so the one overlaps the other."""
+        if len(self._planner.selection.files) < _WORTH_AN_EARLY_SYNC:
+            return self.finish.seal()
+        with ThreadPoolExecutor(1) as thread:
+            syncing = thread.submit(self._order.workspace.checkpoint)
+            try:
+                return self.finish.seal()
+            finally:
+                syncing.result()
 
     async def _keep_syncing(self) -> None:
         while True:

@@ -100,10 +100,10 @@ class Service:
 
     async def seal(self) -> Header | None:
         """None if the workspace was tampered with, which another pass mends."""
-        finish = self._build.finish
+        build = self._build
         del self._build
         try:
-            return finish.seal()
+            return build.seal()
         except sealing.Tampered:
             return None
 
