@@ -23,7 +23,7 @@ from stagecache.store.inspection import fault_of, watermark
 from stagecache.store.manifest import DATA, EXTRAS, MANIFEST, RecordFile
 
 PIECE = 4 << 20
-_ARRIVALS_AT_ONCE = 1 << 20
+_JOURNAL_BLOCK = 1 << 20
 _SYNCED, _RESUMED = b"#synced", b"#resumed"
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
@@ -153,22 +153,23 @@ class Workspace:
 
     def flawed(self, offsets: dict[str, int]) -> Iterator[Record]:
         """Of the records at these offsets."""
-        offset = 0
-        with open(self.journal, "rb") as lines:
-            for line in lines:
-                if b'"flaw"' in line:
+        start = 0
+        with open(self.journal, "rb") as journal:
+            while block := journal.read(_JOURNAL_BLOCK) + journal.readline():
+                offset, start = start, start + len(block)
+                for line in block.splitlines(keepends=True) if b'"flaw"' in block else ():
                     with contextlib.suppress(ValueError):
                         record = RECORDS.decode(line)
                         if record.flaw and offsets.get(record.path) == offset:
                             yield record
-                offset += len(line)
+                    offset += len(line)
 
     def arrivals(self, offset: int) -> Arrivals:
         try:
             with open(self.journal, "rb") as journal:
                 # A shorter journal is that of a new attempt.
                 offset = journal.seek(offset if offset <= os.fstat(journal.fileno()).st_size else 0)
-                text = journal.read(_ARRIVALS_AT_ONCE)
+                text = journal.read(_JOURNAL_BLOCK)
         except FileNotFoundError:
             text, offset = b"", 0
         whole = text[: text.rfind(b"\n") + 1]
@@ -176,7 +177,7 @@ class Workspace:
         for line in filter(None, whole.splitlines()):
             with contextlib.suppress(ValueError):
                 records.append(RECORDS.decode(line))
-        return Arrivals(self.data, records, offset + len(whole), len(text) == _ARRIVALS_AT_ONCE)
+        return Arrivals(self.data, records, offset + len(whole), len(text) == _JOURNAL_BLOCK)
 
     def read_journal(self) -> tuple[dict[str, int], int]:
         """The records to resume from, and the time up to which their files are synced."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from pathspec import GitIgnoreSpec
@@ -21,6 +22,7 @@ from stagecache.units import count
 _JUNK = frozenset({".ipynb_checkpoints", "__MACOSX", ".DS_Store"})
 _JUNK_PREFIX = "._"
 LONGEST_NAME, LONGEST_PATH, DEEPEST = 255, 3000, 256
+_PLAINLY_SOUND = re.compile(r"(?:[^/.\0][^/\0]{0,62}/){0,10}[^/.\0][^/\0]{0,62}")
 _CLASH = "a file with the name of a folder"
 
 
@@ -49,6 +51,7 @@ class Selection:
         self._notices: dict[str, list[str]] = {}  # The source's own, by code.
         self._junk: set[str] = set()
         self._maybe_empty: set[str] = set()
+        self._with_files: set[str] = set()  # `folders` before the empty ones were added.
         self._filtered: set[str] = set()  # Folders above what a filter left out.
 
     @property
@@ -178,10 +181,7 @@ class Selection:
 
     def _add(self, file: RemoteFile) -> bool:
         path = file.path
-        folder, _, name = path.rpartition("/")
-        plain = len(name) < 64 and len(path) < 512 and name not in ("", ".", "..")
-        plain = plain and folder in self.folders and "\0" not in name and path[0] != "/"
-        if not plain and (fault := fault_in(path)):
+        if fault := fault_in(path):
             self.leave_out([Problem(path, fault, "name_conflict")])
             return False
         if path in self._dropped:
@@ -210,11 +210,15 @@ class Selection:
         """Call it once the listing is complete. It brings `folders` up to date."""
         if self._has_dropped:
             self.folders = {""} | {f for path in self.files for f in _ancestors(path)}
-        kept = [f for f in self._maybe_empty - self._filtered - {""} if self._keeps_empty(f)]
-        for folder in sorted(kept):
+            self._with_files = {*self.folders}
+        self._with_files = self._with_files or {*self.folders}
+        kept = sorted(
+            filter(self._keeps_empty, self._maybe_empty - self._filtered - self._with_files)
+        )
+        for folder in kept:
             self._add_folders(f"{folder}/")
-        occupied = {_parent(path) for path in (*self.files, *self.folders)} if kept else set()
-        return sorted(folder for folder in kept if folder not in occupied)
+        occupied = set(map(_parent, self.folders)) if kept else set()
+        return [folder for folder in kept if folder not in occupied]
 
     def _keeps_empty(self, folder: str) -> bool:
         if fault_in(folder):
@@ -269,6 +273,8 @@ class Selection:
 
 
 def fault_in(path: str) -> str | None:
+    if _PLAINLY_SOUND.fullmatch(path):
+        return None
     encoded = os.fsencode(path)
     names = encoded.split(b"/")
     if b".." in names or b"." in names:
