@@ -164,9 +164,9 @@ def test_an_object_stored_with_gzip_encoding_keeps_its_stored_bytes(shared_node,
     assert warning_codes(staging) == ["content_encoding"]
 
 
-def test_a_listing_longer_than_a_page_is_whole(shared_node, s3):
+def test_a_listing_longer_than_a_page_is_whole(node, s3):
     tree = fresh(*(f"flat/{n:04}" for n in range(1020)), "a/1", "z/1", "top")
-    staging = shared_node.stage(s3.put_tree(tree, "d"), env=s3.env)
+    staging = node.stage(s3.put_tree(tree, "d"), env=s3.env)
     assert read_tree(staging["path"]) == tree
     assert len(s3.front.downloads()) == len(tree)
     assert len({request.client_port for request in s3.front.requests}) < len(tree) / 2

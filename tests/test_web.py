@@ -1,6 +1,7 @@
 """https:// sources, from servers that offer less than they might or misbehave."""
 
 import base64
+import contextlib
 import gzip
 import json
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.leaks import places_holding
+from tests.lab.node import Node
 from tests.lab.parts import free_port
 from tests.lab.scripted import Reply
 from tests.lab.trees import read_tree
@@ -264,8 +266,9 @@ def test_a_repair_from_a_changed_source_with_no_tags_publishes_no_blend(node, we
         assert node.fail(web.source("data/"), "--offline")["code"] == "not_cached"
 
 
-def test_the_pieces_of_a_large_file_do_not_each_follow_its_redirect(node, web):
+def test_the_pieces_of_a_large_file_do_not_each_follow_its_redirect(web, tmp_path):
     content = web.files["blob"] = os.urandom(100 * MIB)
     web.always(send(redirect("/blob")), "latest")
-    assert staged_bytes(node, web.source("latest")) == content
+    with contextlib.closing(Node(tmp_path / "patient")) as node:
+        assert staged_bytes(node, web.source("latest"), env=web.env) == content
     assert sum(request.path.endswith("latest") for request in web.requests) < 20

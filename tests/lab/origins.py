@@ -98,7 +98,10 @@ def sftp(folder):
 @contextlib.contextmanager
 def s3(folder):
     with (Minio if shutil.which("minio") else Moto)(folder) as server:
-        yield Bucket("s3", server)
+        # moto finds no route for a key with a line break.
+        yield Bucket(
+            "s3", server, allows=lambda name: isinstance(server, Minio) or "\n" not in name
+        )
 
 
 @contextlib.contextmanager
