@@ -102,8 +102,9 @@ def test_the_spot_check_of_max_age_sees_a_file_added_at_the_top(cache, source):
     assert read_tree(cache.get(source, max_age="1h")["path"]) == TREE
 
 
-def test_requests_that_repair_at_once_all_get_the_clean_tree(cache, source):
-    harm(first := cache.get(source), "rewritten")
+@pytest.mark.parametrize("hold", [0, 60], ids=["unheld", "held"])
+def test_requests_that_repair_at_once_all_get_the_clean_tree(cache, source, hold):
+    harm(first := cache.get(source, hold=hold), "rewritten")
     ways = [{}, {"version": first["version"]}, {"max_age": "1h"}]
     ended = [cache.end(n) for n in [cache.begin(source, offline=True, **way) for way in ways]]
     assert [staging["error"] for staging in ended] == [None] * 3

@@ -168,7 +168,12 @@ class Passes:
         )
 
     def _expect_on_the_shelf(self, repair: Tree | None) -> None:
-        if repair and self._shelf.trees.get(repair.name) is not repair:
+        if repair is None:
+            return
+        # A damaged tree that is held stays on the shelf beside its repaired twin.
+        sound = [t.header.version for t in self._shelf.versions(self._dataset) if not t.damaged]
+        is_repaired = repair.damaged and repair.header.version in sound
+        if is_repaired or self._shelf.trees.get(repair.name) is not repair:
             raise Replaced
 
     async def _pass(self, lead: Worker, claim: Claim, repair: Tree | None) -> Result:
