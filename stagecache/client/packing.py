@@ -26,7 +26,7 @@ from stagecache.location import Location, absolute, parse_location
 from stagecache.model import Staging
 from stagecache.mounts import is_within
 from stagecache.options import parse_options
-from stagecache.store.manifest import MANIFEST, Tree, read_header
+from stagecache.store.manifest import open_tree
 
 _POLL_SECONDS = 0.5
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 120.0  # After a failure to write.
@@ -108,7 +108,7 @@ class Packer:
     def complete(self, staging: Staging, tree_folder: str) -> Packed:
         self._stop_following()
         self.expect_same_filter()
-        tree = Tree(tree_folder, read_header(f"{tree_folder}/{MANIFEST}"), 0, 0, 0)
+        tree = open_tree(tree_folder)
         said = " ".join(w.message for w in staging.warnings if w.code == "pack_damaged")
         with explaining(self.location, self._secrets):
             self._take_lock(wait=True)
