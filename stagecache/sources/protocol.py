@@ -20,8 +20,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from stagecache.config import Settings
 from stagecache.errors import StagecacheError
 from stagecache.files import Problem, RemoteFile
+from stagecache.location import Location
 from stagecache.model import Notice
 
 # Begins the `ref` of a file that is the source, and not something below it.
@@ -108,6 +110,11 @@ class Access(Protocol):
 class Context:
     cache_root: str
     mounts: tuple[str, ...] = ()  # The mount points that the source was last seen on.
+
+    @classmethod
+    def of(cls, settings: Settings, source: Location, mounts: tuple[str, ...]) -> Context:
+        """`source` is the dataset's, also when its checksum list or its pack is read."""
+        return cls(str(settings.root), mounts)
 
 
 class Connector(Protocol):

@@ -42,7 +42,7 @@ class Build:
 
     def _sign_in_to(self, place: Location) -> SharedSignIn:
         mounts = self._order.mounts if place == self._order.location else ()
-        context = Context(str(self._order.settings.root), mounts)
+        context = Context.of(self._order.settings, self._order.location, mounts)
         return SharedSignIn(connector_for(place, self._remotes), context)
 
     def _reader_for(self, place: Location) -> Reader:
