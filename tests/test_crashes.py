@@ -125,7 +125,6 @@ SYNCS = {
     "the tree's folder": (small_staging, r"sync .*/tree "),
     "the file system": (small_staging, r"sync_file_system .*/tree "),
     "publishing": (small_staging, r"sync root/trees "),
-    "retiring": (eviction, r"sync root/trees #[6-9]"),
     "a lease": (refresh, r"sync root/trees/[^/]+ #1"),
     "a pin": (refresh, r"sync root/trees/[^/]+ #3"),
     "a rewritten manifest": (same_bytes_again, r"sync .*/manifest.jsonl.new "),
@@ -141,6 +140,18 @@ def test_the_sweep_fails_without_the_sync_of(tmp_path, sync):
     skipping = re.compile(names).match
     with pytest.raises(BrokenPromise):
         crash_everywhere(tmp_path, scenario, syncfs="file_system" in names, skipping=skipping)
+
+
+def test_the_sweep_fails_without_the_sync_of_retiring(tmp_path):
+    async def hasty_eviction(run):
+        await small_staging(run)
+        await run.engine.resources.space.trash.emptied()
+        run.begin()
+        run.disk.skipping = re.compile("sync root/trees ").match
+        await run.evict()
+
+    with pytest.raises(BrokenPromise, match="whole or gone"):
+        crash_everywhere(tmp_path, hasty_eviction)
 
 
 @pytest.mark.usefixtures("checkpoints")

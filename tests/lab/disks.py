@@ -31,7 +31,7 @@ class LoggingDisk(Disk):
     def __init__(self, top, syncfs=False, skipping=lambda name: False):
         self.top, self.log, self.names = str(top), [], []
         self.failing = self.failed = None
-        self._syncfs, self._skipping = syncfs, skipping
+        self._syncfs, self.skipping = syncfs, skipping
         self._lock, self._counts, self._paths = threading.RLock(), Counter(), {}
         _DISKS[id(self)] = self
 
@@ -60,7 +60,7 @@ class LoggingDisk(Disk):
 
             def done(as_kind=kind, **facts):
                 self.names.append(name)
-                if not (kind.startswith("sync") and self._skipping(name)):
+                if not (kind.startswith("sync") and self.skipping(name)):
                     self.log.append(Operation(as_kind, path, **facts))
 
             yield done
