@@ -1,0 +1,63 @@
+"""The dashboard: one document with its styles and scripts inside, so that they need no token.
+
+It holds no data. Its scripts get that from the public routes.
+"""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+from importlib import resources
+
+from fastapi import FastAPI, Response
+
+_STYLES = ["theme"]
+_SCRIPTS: list[str] = []
+
+
+def add_to(app: FastAPI) -> None:
+    @app.get("/", include_in_schema=False)
+    async def dashboard() -> Response:
+        return page(200)
+
+
+def page(status: int) -> Response:
+    document, policy = _assemble()
+    headers = {
+        "content-security-policy": policy,
+        "cache-control": "no-store",
+        "referrer-policy": "no-referrer",  # The link holds a token.
+        "x-content-type-options": "nosniff",
+    }
+    if status == 401:
+        headers["www-authenticate"] = "Bearer"
+    return Response(document, status, headers, "text/html")
+
+
+@functools.cache
+def _assemble() -> tuple[str, str]:
+    style = "".join(_read(f"{name}.css") for name in _STYLES)
+    script = "".join(_read(f"{name}.js") for name in _SCRIPTS)
+    document = _read("page.html").replace("<style></style>", f"<style>{style}</style>")
+    document = document.replace('"module"></script>', f'"module">{script}</script>')
+    # No frame-ancestors: notebooks frame it, and a frame without the link's token has no rights.
+    policy = [
+        "default-src 'none'",
+        f"script-src {_digest(script)}",
+        f"style-src {_digest(style)}",
+        "img-src data:",
+        "connect-src 'self'",
+        "base-uri 'none'",
+        "form-action 'none'",
+        "require-trusted-types-for 'script'",
+    ]
+    return document, "; ".join(policy)
+
+
+def _read(name: str) -> str:
+    return resources.files(__name__).joinpath(name).read_text("utf-8")
+
+
+def _digest(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
