@@ -26,6 +26,7 @@ from stagecache.engine.worker.extraction import Extraction
 from stagecache.engine.worker.fetch import Fetcher
 from stagecache.engine.worker.signing_in import Readers
 from stagecache.location import Location
+from stagecache.probes import Probe
 from stagecache.sources import connector_for
 from stagecache.sources.protocol import Access
 from stagecache.store import inspection, sealing
@@ -53,6 +54,11 @@ class Service:
 
     async def endpoint(self, location: Location) -> str:
         return connector_for(location, self._remotes).endpoint()
+
+    async def probe(self, order: Order) -> Probe:
+        from stagecache.engine.worker.probing import probe
+
+        return await probe(order, self._remotes)
 
     async def plan(self, order: Order) -> Need:
         return await self._begin(order).plan()
