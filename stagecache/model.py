@@ -24,10 +24,11 @@ def local_time(when: datetime) -> str:
 
 @dataclass
 class Notice:
-    """A warning."""
+    """A warning. `path` is set if it is about one file."""
 
     code: str
     message: str
+    path: str | None = None
 
 
 @dataclass
@@ -89,6 +90,7 @@ class Staging:
     warnings: list[Notice] = field(default_factory=list)
     lease: LeaseTerm | None = None
     error: ErrorInfo | None = None
+    owner: str | None = None
 
 
 @dataclass
@@ -111,6 +113,12 @@ class Lease:
 
 
 @dataclass
+class Fault:
+    path: str
+    reason: str
+
+
+@dataclass
 class Version:
     """One tree of a dataset. Routes that take a dataset's id take this `id` too."""
 
@@ -127,6 +135,7 @@ class Version:
     used: datetime
     damaged: bool
     leases: list[Lease]
+    bad_files: list[Fault] = field(default_factory=list)  # Skipped or kept; up to 100.
 
 
 @dataclass
@@ -184,12 +193,6 @@ class Plan:
 
 
 @dataclass
-class Fault:
-    path: str
-    reason: str
-
-
-@dataclass
 class Verification:
     """`repaired` is the clean tree's path, after a repair."""
 
@@ -219,6 +222,7 @@ class Mirror:
     path: str | None = None
     refreshed: datetime | None = None
     error: ErrorInfo | None = None
+    owner: str | None = None
 
 
 @dataclass
@@ -247,6 +251,10 @@ class DaemonInfo:
 class Status(DaemonInfo):
     usage: Usage
     stagings: list[Staging]
+    system: bool = False
+    user: str | None = None  # The caller.
+    admin: bool = False
+    config: str | None = None
 
 
 @dataclass

@@ -14,7 +14,7 @@ TREE = {"a": b"1", "b": b"2", "c/\udcff": b"3"}
 FIELDS = {
     *("id", "node", "source", "state", "path", "dataset", "version", "listing", "files", "bytes"),
     *("fetched_files", "fetched_bytes", "progress", "verified", "stale", "warnings", "lease"),
-    *("summary", "error"),
+    *("summary", "error", "owner"),
 }
 ERROR_FIELDS = {"code", "message", "hint", "retryable", "details"}
 

@@ -17,7 +17,6 @@ from stagecache.client import placing
 from stagecache.client.daemon import Daemon
 from stagecache.client.destinations import explaining, open_destination
 from stagecache.client.shards import FileChanged, PackWriter
-from stagecache.content import pack
 from stagecache.credentials import Credentials
 from stagecache.drive_links import mount_path_for
 from stagecache.errors import StagecacheError, invalid
@@ -109,13 +108,15 @@ class Packer:
         self._stop_following()
         self.expect_same_filter()
         tree = open_tree(tree_folder)
-        said = " ".join(w.message for w in staging.warnings if w.code == "pack_damaged")
+        damaged = [w.path for w in staging.warnings if w.code == "pack_damaged" and w.path]
         with explaining(self.location, self._secrets):
             self._take_lock(wait=True)
             self._recover()
             self.expect_same_filter()  # Another writer may have come first.
             try:
-                marker = self._writer.complete(tree, (m[0] for m in pack.SHARD.finditer(said)))
+                marker = self._writer.complete(
+                    tree, (name.removesuffix(".tar") for name in damaged)
+                )
             except FileChanged as changed:
                 raise StagecacheError(
                     "source_changed",

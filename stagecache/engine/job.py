@@ -34,6 +34,7 @@ class Job:
         self._request, self._options, self._shelf = request, request.options, resources.shelf
         self._name, self._is_awaited = request.location.name, settled is None
         self._passes = Passes(request, resources, settled)
+        self._totals = resources.totals
         self.tally = self._passes.tally
         self.dataset: str | None = None
         self.identified = asyncio.Event()
@@ -53,7 +54,7 @@ class Job:
         return self._passes.new_claim().key
 
     async def run(self) -> Result:
-        with self._explaining():
+        with self._explaining(), self._totals.counting(self.tally):
             await self._identify()
             result = await self._produce()
             if result.tree.name in self._shelf.unsettled:  # Another job has just published it.

@@ -202,7 +202,9 @@ class Passes:
         tree = await publish(header, claim, lead, self._resources, self.keep)
         self._resources.index_soon(self._request.credentials)
         damaged = [
-            Notice("pack_damaged", f"The pack's {shard} is damaged; the source made up for it.")
+            Notice(
+                "pack_damaged", f"The pack's {shard} is damaged; the source made up for it.", shard
+            )
             for shard in sorted({*outcome.damaged_shards})
         ]
         return Result(tree, tree.header.warnings + outcome.notices + damaged)

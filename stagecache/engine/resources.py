@@ -12,6 +12,7 @@ from stagecache.engine.channel import PeerLost
 from stagecache.engine.pool import Crew, Pool, usable_cores
 from stagecache.engine.sharing import Bandwidth, Lanes, Turns
 from stagecache.engine.space import Space
+from stagecache.engine.totals import Totals
 from stagecache.errors import StagecacheError
 from stagecache.location import Location
 from stagecache.options import Options
@@ -35,6 +36,7 @@ class Resources:
         self.pool = Pool(settings.workers or usable_cores())
         self.lanes = Lanes()
         self.turns = Turns()
+        self.totals = Totals()
         self.bandwidth = Bandwidth(settings.bandwidth_limit)
         self.endpoints: dict[tuple[str, str], str] = {}  # By source and credentials.
         self._indexing: asyncio.Task[None] | None = None

@@ -59,6 +59,7 @@ class Space:
         self._shelf, self._quota = shelf, quota
         self._stock = Stock(shelf)
         self.trash = self._stock.trash
+        self.evictions = 0
         self._claims: dict[str, Claim] = {}
         self._turn = asyncio.Lock()
 
@@ -145,6 +146,7 @@ class Space:
         """False if it is held."""
         relatives = next(f for f in families(self._shelf.trees.values()) if tree in f)
         if trashed := self._shelf.retire(tree):
+            self.evictions += 1
             self.trash.add(trashed, tree.header.cost, [t for t in relatives if t is not tree])
         return trashed is not None
 

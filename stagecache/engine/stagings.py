@@ -56,6 +56,7 @@ class _Entry:
 class Stagings:
     def __init__(self, resources: Resources, catalog: Catalog, jobs: Jobs) -> None:
         self._resources, self._catalog, self._jobs = resources, catalog, jobs
+        self.totals = resources.totals
         self._entries: dict[str, _Entry] = {}
         self._waiting: set[_Entry] = set()  # For a client to ask again.
         self._ended: dict[str, float] = {}  # The oldest first.
@@ -220,6 +221,7 @@ class Stagings:
             stored.staging.state = "cancelled" if error.code == "cancelled" else "failed"
         entry.job = entry.task = None
         self._waiting.discard(entry)
+        self.totals.add(stored.staging, max(0, time.time() - stored.changed))
         stored.changed = self._ended[stored.staging.id or ""] = time.time()
         self._save(entry)
         entry.over.set()
