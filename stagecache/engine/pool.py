@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import os
-import socket
-import subprocess
 import sys
-import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
-from stagecache._release import RELEASE
 from stagecache.credentials import Credentials
 from stagecache.engine.channel import Channel, PeerLost
-from stagecache.errors import StagecacheError
+from stagecache.engine.nursery import Nursery
 
 if TYPE_CHECKING:
     from stagecache.engine.worker.service import Service
@@ -32,21 +29,24 @@ def usable_cores() -> int:
 
 
 class Worker:
-    def __init__(self, process: subprocess.Popen[bytes], channel: Channel, caller: str) -> None:
-        self._process = process
+    def __init__(self, channel: Channel, kill: Callable[[], None], caller: str) -> None:
+        self._kill: Callable[[], None] | None = kill
         self.channel = channel
         self.caller = caller
         self.does = cast("Service", channel.peer)
 
     def kill(self) -> None:
         """Never waits: on a hung mount even SIGKILL does not end a process."""
-        self._process.kill()
+        kill, self._kill = self._kill, None
+        if kill:
+            kill()
         self.channel.close()
 
 
 class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
+        self._nursery = Nursery()
         self._idle: dict[Worker, asyncio.TimerHandle] = {}
 
     async def hire(self, credentials: Credentials) -> Worker:
@@ -54,10 +54,8 @@ class Pool:
         fitting = [w for w in self._idle if w.caller == credentials.fingerprint]
         if fitting:
             self._idle.pop(fitting[-1]).cancel()
-        worker = fitting[-1] if fitting else await _spawn(credentials.fingerprint)
+        worker = fitting[-1] if fitting else Worker(*await self._nursery.spawn(), credentials.fingerprint)
         try:
-            if not fitting and await worker.does.release() != RELEASE:
-                raise _reinstalled()
             await worker.does.act_for(credentials)
         except BaseException as error:
             worker.kill()
@@ -76,6 +74,7 @@ class Pool:
     def close(self) -> None:
         for worker in [*self._idle]:
             self._dismiss(worker)
+        self._nursery.close()
 
     def _dismiss(self, worker: Worker) -> None:
         self._idle.pop(worker).cancel()
@@ -113,29 +112,3 @@ class Crew:
     def kill(self) -> None:
         while self._workers:
             self._workers.pop().kill()
-
-
-def _reinstalled() -> StagecacheError:
-    return StagecacheError(
-        "daemon_unavailable",
-        f"stagecache was upgraded or removed while its daemon, of release {RELEASE}, was running.",
-        "Run `stagecache stop`, then try again. Leases and unfinished stagings are kept.",
-        retryable=False,
-    )
-
-
-async def _spawn(caller: str) -> Worker:
-    if not (os.path.exists(sys.executable) and os.path.exists(__file__)):
-        raise _reinstalled()
-    ours, theirs = socket.socketpair()
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-X", "utf8", "-m", "stagecache.engine.worker"],
-            stdin=theirs.fileno(),
-            stdout=subprocess.DEVNULL,
-            cwd="/",
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        )
-    threading.Thread(target=process.wait, daemon=True).start()
-    _, channel = await asyncio.get_running_loop().create_unix_connection(Channel, sock=ours)
-    return Worker(process, channel, caller)

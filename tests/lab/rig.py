@@ -6,12 +6,11 @@ import contextvars
 import os
 import socket
 import threading
-from types import SimpleNamespace
 
 from stagecache.config import Settings
-from stagecache.engine import pool
 from stagecache.engine.channel import Channel
 from stagecache.engine.engine import Engine
+from stagecache.engine.nursery import Nursery
 from stagecache.engine.worker.service import Service
 from stagecache.location import parse_location
 from stagecache.options import Options
@@ -24,7 +23,7 @@ class _Service(Service):
         self._remotes = credentials.remotes  # The environment is the caller's already.
 
 
-async def _spawn(caller):
+async def _spawn(_):
     loop, killed = asyncio.get_running_loop(), threading.Event()
     ours, theirs = socket.socketpair()
 
@@ -36,11 +35,11 @@ async def _spawn(caller):
 
     await contextvars.copy_context().run(asyncio.create_task, start())
     _, channel = await loop.create_unix_connection(Channel, sock=ours)
-    return pool.Worker(SimpleNamespace(kill=killed.set), channel, caller)
+    return channel, killed.set
 
 
 def keep_workers_in_process(monkeypatch):
-    monkeypatch.setattr(pool, "_spawn", _spawn)
+    monkeypatch.setattr(Nursery, "spawn", _spawn)
 
 
 @contextlib.contextmanager
