@@ -52,7 +52,9 @@ def by_content(path: str, size: int, blake3: str) -> RemoteFile:
     return RemoteFile(path, size, _BY_CONTENT + blake3, _BY_CONTENT + blake3)
 
 
-class Flaw(msgspec.Struct, gc=False):
+class Finding(msgspec.Struct, gc=False):
+    """What a content check has against a file."""
+
     reason: str
     offset: int | None
     bad: bool  # Else it is only odd.
@@ -73,7 +75,7 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     ref: str = ""
     encoding: str = ""  # The Content-Encoding under which the source stores it.
     checked: str = "none"  # The strictest content check that it has had.
-    flaw: Flaw | None = None
+    flaw: Finding | None = None
     user: str = ""  # The user's own checksum that it matches.
 
     @property

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from stagecache.content.arrangement import Summary, review, summarise
+from stagecache.content.arrangement import review, summarise
+from stagecache.model import Summary
 
 
 def classes(parent="", names=("cat", "dog", "n01440764")):
@@ -88,7 +89,7 @@ def test_gaps_in_a_series(paths, words):
 def test_summary():
     paths = [*classes("train/"), "README", "a.b/c.tar.gz", "a.b/d.tfrecord-00000-of-00001"]
     assert summarise(iter(paths)) == Summary(
-        12, {"train": 9, "a.b": 2, ".": 1}, {"jpeg": 9, "(none)": 1, "tar.gz": 1, "tfrecord": 1}
+        {"train": 9, "a.b": 2, ".": 1}, {"jpeg": 9, "(none)": 1, "tar.gz": 1, "tfrecord": 1}
     )
 
 

@@ -11,8 +11,9 @@ import zlib
 import pytest
 from PIL import Image
 
-from stagecache.content.checks import Finding, check_bytes, check_file, require_full
+from stagecache.content.checks import check_bytes, check_file, require_full
 from stagecache.errors import StagecacheError
+from stagecache.files import Finding
 from tests.lab import samples
 from tests.lab.parts import program
 from tests.lab.samples import flip, gzipped, half, image, noise, tar, tfrecord, zipped

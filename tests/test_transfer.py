@@ -1,5 +1,6 @@
 """The transfer under faults: ranges, retries, objects that change, and resuming after a kill."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -10,6 +11,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.lab import proxy
@@ -328,7 +330,8 @@ def test_killed_workers_are_replaced(node, s3):
     wait_until(lambda: rule.fired)
     daemon = node.daemon()
     for worker in daemon.children(recursive=True):
-        worker.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):  # They end with their nursery.
+            worker.kill()
     result = node.finish(client)
     assert result.returncode == 0, result.stderr
     assert read_tree(result.stdout.strip()) == {"data": content}

@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import islice
 
 from stagecache.errors import name_some
-from stagecache.model import Notice
+from stagecache.model import Notice, Summary
 
 
 def _words(text: str) -> frozenset[str]:
@@ -39,18 +38,6 @@ _MOST_ROWS = 20
 _MOST_COUNTED = 10_000
 
 
-@dataclass
-class Summary:
-    """File counts, largest first. Each table has up to 20 rows, and "(other)" for the rest.
-
-    Files at the top count under ".", and those without an extension under "(none)".
-    """
-
-    files: int
-    by_folder: dict[str, int]
-    by_type: dict[str, int]
-
-
 def review(paths: Iterable[str], empty_folders: Sequence[str]) -> list[Notice]:
     """At most one notice for each code. `paths` is read again only if there may be strays."""
     holds_media: dict[str, bool] = {}
@@ -77,7 +64,7 @@ def summarise(paths: Iterable[str]) -> Summary:
                 counts[key] += 1
             elif len(counts) < _MOST_COUNTED:
                 counts[key] = 1
-    return Summary(files, _largest(folders, files), _largest(types, files))
+    return Summary(_largest(folders, files), _largest(types, files))
 
 
 def _largest(counts: dict[str, int], total: int) -> dict[str, int]:

@@ -153,6 +153,9 @@ class Supervisor(Protocol):
     async def permit(self, size: int) -> None:
         """Returns when that many bytes may be read."""
 
+    async def inspect(self, tree: Tree) -> Damage:
+        """In another worker."""
+
     async def inspected(self, tree: str, damage: Damage) -> None: ...
 
     async def take(self) -> bytes | None:

@@ -54,7 +54,11 @@ class Pool:
         fitting = [w for w in self._idle if w.caller == credentials.fingerprint]
         if fitting:
             self._idle.pop(fitting[-1]).cancel()
-        worker = fitting[-1] if fitting else Worker(*await self._nursery.spawn(), credentials.fingerprint)
+        worker = (
+            fitting[-1]
+            if fitting
+            else Worker(*await self._nursery.spawn(), credentials.fingerprint)
+        )
         try:
             await worker.does.act_for(credentials)
         except BaseException as error:

@@ -18,6 +18,7 @@ from stagecache.engine.tasks import Tasks
 from stagecache.model import Progress, State
 from stagecache.store.cost import Cost
 from stagecache.store.inspection import Damage
+from stagecache.store.manifest import Tree
 
 # What makes a further worker worth its start.
 _FILES_FOR_A_HELPER, _BYTES_FOR_A_HELPER = 200, 32 << 20
@@ -143,6 +144,11 @@ class Transfer:
 
     async def permit(self, size: int) -> None:
         await self._meter.permit(size)
+
+    async def inspect(self, tree: Tree) -> Damage:
+        damage = await (await self._crew.hire()).does.inspect(tree)
+        await self.inspected(tree.name, damage)
+        return damage
 
     async def inspected(self, tree: str, damage: Damage) -> None:
         if known := self._resources.shelf.trees.get(tree):

@@ -10,7 +10,6 @@ import asyncio
 import base64
 import os
 import random
-import re
 import socket
 import ssl
 import time
@@ -29,7 +28,6 @@ LARGEST_BUFFERED_BODY = 64 << 20
 _LARGEST_HEAD = 1 << 20
 _CONNECT_SECONDS = 5.0
 _ADDRESS_SECONDS = 10.0
-_UNSAFE_IN_HEAD = re.compile("[\r\n\0]")
 
 
 class Origin(NamedTuple):
@@ -79,6 +77,7 @@ class _Connection(asyncio.Protocol):
         self.reusable = False
         self.answered = False
         self._done: asyncio.Future[Reply] | None = None
+        self._loop = asyncio.get_running_loop()  # Asking costs a system call.
 
     def send(self, head: bytes, bodiless: bool, receiver: Receiver | None) -> asyncio.Future[Reply]:
         self._parser = httptools.HttpResponseParser(cast(Any, self))
@@ -89,7 +88,7 @@ class _Connection(asyncio.Protocol):
         self._take: Callable[[bytes], None] = self._buffer
         self._buffered = 0
         self.reusable = self.answered = False
-        self._done = asyncio.get_running_loop().create_future()
+        self._done = self._loop.create_future()
         self.transport.write(head)
         return self._done
 
@@ -197,7 +196,8 @@ class Http:
     ) -> Reply:
         """`target` is sent exactly as given, so it must be percent-encoded already."""
         route = self._routes.get(origin) or self._routes.setdefault(origin, _Route.to(origin))
-        if _UNSAFE_IN_HEAD.search(target + "".join(headers.values())):
+        given = target + "".join(headers.values())
+        if "\r" in given or "\n" in given or "\0" in given:
             raise invalid(
                 "A credential or name holds a line break.", "Remove it from the variable or file."
             )

@@ -5,24 +5,23 @@ from __future__ import annotations
 import base64
 import binascii
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from stagecache.sources.http import Reply
 
 # Cheapest first.
-_HEADERS = [
-    (name, f"x-amz-checksum-{name}".encode())
+_HEADERS = {
+    f"x-amz-checksum-{name}".encode(): name
     for name in (
         *("crc64nvme", "crc32c", "crc32", "xxhash3", "xxhash128", "xxhash64"),
         *("sha1", "sha256", "sha512", "md5"),
     )
-]
+}
 # Gateways that know no digest make one up from zeros.
 DIGEST_ETAG = re.compile(r"(?!0{32})([0-9a-f]{32})(?:-(\d+))?")
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(NamedTuple):
     algorithm: str
     digest: bytes
     part_count: int = 0  # Of a digest of part digests; 0 for one of the whole object.
@@ -42,11 +41,10 @@ def best_claim(reply: Reply, etag_is_md5: bool, assume: bool) -> Claim | None:
     etag = etag_of(reply).lower()
     suffix = etag.partition("-")[2]
     upload_parts = int(suffix) if suffix.isdecimal() else 0
-    for algorithm, header in _HEADERS:
-        if header in reply.headers:
-            claim = _from_header(algorithm, reply.header(header), reply, upload_parts)
-            if claim and (assume or not claim.assumed):
-                return claim
+    for header in filter(reply.headers.__contains__, _HEADERS):
+        claim = _from_header(_HEADERS[header], reply.header(header), reply, upload_parts)
+        if claim and (assume or not claim.assumed):
+            return claim
     digest = DIGEST_ETAG.fullmatch(etag)
     if digest and etag_is_md5 and not _encryption_hides_md5(reply):
         return Claim("md5", bytes.fromhex(digest[1]), upload_parts)

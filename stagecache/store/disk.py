@@ -157,11 +157,23 @@ class Disk:
                 elif not os.path.ismount(current):
                     if info.st_mode & 0o700 != 0o700:
                         self.chmod(current, 0o700)
-                    pending += [f"{current}/{name}" for name in os.listdir(current)]
+                    pending += self._remove_files_in(current)
                     emptied.append(current)
         for folder in reversed(emptied):
             with contextlib.suppress(FileNotFoundError):
                 self.remove_folder(folder)
+
+    def _remove_files_in(self, folder: str) -> list[str]:
+        """Returns the folders in it."""
+        folders = []
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+                else:
+                    with contextlib.suppress(FileNotFoundError):
+                        self.unlink(entry.path)
+        return folders
 
 
 def _raise(error: OSError) -> None:

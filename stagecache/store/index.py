@@ -10,6 +10,7 @@ import contextlib
 import logging
 import os
 import sqlite3
+from array import array
 from collections.abc import Iterator, Sequence
 
 from xxhash import xxh3_64_intdigest
@@ -54,6 +55,17 @@ def _proofs(header: Header, record: Record) -> list[str]:
 
 def _key(proof: str) -> int:
     return xxh3_64_intdigest(proof.encode(errors="surrogateescape")) >> 1
+
+
+def _rows_in_order(tree: Tree) -> Iterator[tuple[int, int]]:
+    """Keys and offsets, as a B-tree likes them. Arrays, sorted one at a time, save memory."""
+    by_first_bits = [array("Q") for _ in range(128)]
+    for offset, record in read_records(tree):
+        for key in map(_key, _proofs(tree.header, record)):
+            by_first_bits[key >> 56].extend((key, offset))
+    return (
+        row for rows in by_first_bits for row in sorted(zip(rows[::2], rows[1::2], strict=True))
+    )
 
 
 class Index:
@@ -132,18 +144,13 @@ class Index:
         (number,) = database.execute("SELECT id FROM manifests WHERE serial = ?", serial).fetchone()
         if added.rowcount:
             try:
-                # One sorted integer a row keeps memory small, and the B-tree's writes in order.
-                rows = sorted(
-                    _key(proof) << 48 | offset
-                    for offset, record in read_records(tree)
-                    for proof in _proofs(tree.header, record)
-                )
+                rows = _rows_in_order(tree)
             except BrokenManifest:
                 database.rollback()
                 return
             database.executemany(
                 "INSERT OR IGNORE INTO places VALUES (?, ?, ?)",
-                ((row >> 48, number, row & (1 << 48) - 1) for row in rows),
+                ((key, number, offset) for key, offset in rows),
             )
         self._disk.commit(database)
         by_id[number] = tree

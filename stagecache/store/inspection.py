@@ -137,12 +137,13 @@ def _inspect_folders(tree: Tree, children: Counter[str], damage: Damage) -> None
         try:
             if not stat.S_ISDIR(os.lstat(path).st_mode):
                 raise NotADirectoryError
-            names = os.listdir(path)
+            with os.scandir(path) as entries:
+                count = sum(1 for _ in entries)
+            names = os.listdir(path) if count != children[folder] or folder in doubtful else []
         except OSError:
             damage.paths[f"{folder or '.'}/"] = "missing"
             continue
-        if len(names) != children[folder] or folder in doubtful:
-            found.update(f"{folder}/{name}".removeprefix("/") for name in names)
+        found.update(f"{folder}/{name}".removeprefix("/") for name in names)
     if found:
         found.difference_update(record.path for _, record in read_records(tree))
         damage.paths.update(dict.fromkeys(sorted(found - folders), "added"))

@@ -20,7 +20,6 @@ MANIFEST = "manifest.jsonl"
 DATA = "data"
 EXTRAS = "extras"  # The logs of archives, and bad files that were skipped.
 _WRITE_SIZE = 1 << 20
-_USUAL_LINE = 1024
 
 
 class Header(msgspec.Struct, kw_only=True):
@@ -124,15 +123,11 @@ class RecordFile:
     """Records of a manifest or a journal, by offset."""
 
     def __init__(self, path: str) -> None:
-        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+        self._file = open(path, "rb")  # noqa: SIM115
 
     def line_at(self, offset: int) -> bytes:
-        size = _USUAL_LINE
-        while True:
-            text = os.pread(self._file.fileno(), size, offset)
-            if (end := text.find(b"\n") + 1) or len(text) < size:
-                return text[:end] if end else text
-            size *= 8
+        self._file.seek(offset)
+        return self._file.readline()
 
     def at(self, offset: int) -> Record:
         return RECORDS.decode(self.line_at(offset))

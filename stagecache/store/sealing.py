@@ -24,7 +24,7 @@ from stagecache.store.manifest import (
     version_of,
     write_manifest,
 )
-from stagecache.store.workspace import Workspace
+from stagecache.store.workspace import UNRECORDED, Workspace
 from stagecache.units import count
 
 
@@ -34,23 +34,22 @@ class Tampered(Exception):
 
 def seal(
     workspace: Workspace,
-    paths: Collection[str],
-    journal: dict[str, int],
+    paths: dict[str, int],
     draft: Header,
     own_list: str | None,
 ) -> Header:
     """Write the manifest. `draft` lacks what comes from the files: version, counts and bytes.
 
-    `journal` has the offset of each record, and is emptied. `own_list` is the user's checksum list.
+    `paths` have the offsets of their records. `own_list` is the user's checksum list.
     """
     if os.path.exists(f"{workspace.tree}/{DATA.upper()}"):
         empty = [f"{folder}/" for folder in draft.empty_folders]
         _refuse_names_that_fold_together({*paths, *_folders_of([*paths, *empty])})
-    try:
-        offsets = [journal[path] for path in sorted(paths, key=os.fsencode)]
-    except KeyError as missing:
-        raise Tampered(missing.args[0]) from None
-    journal.clear()
+    # Text sorts as its UTF-8 does, but not as the bytes that other names stand for.
+    in_order = sorted(paths, key=None if all(map(str.isprintable, paths)) else os.fsencode)
+    offsets = [paths[path] for path in in_order]
+    if UNRECORDED in offsets:
+        raise Tampered
     verified: Counter[str] = Counter()
     size, on_disk = 0, sum(blocks(entry.stat().st_size) for entry in os.scandir(workspace.extras))
     unlisted: list[str] = []

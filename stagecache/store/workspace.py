@@ -22,7 +22,9 @@ from stagecache.store.disk import Disk
 from stagecache.store.inspection import fault_of, watermark
 from stagecache.store.manifest import DATA, EXTRAS, MANIFEST, RecordFile
 
+LARGEST_BUFFERED = 8 << 20  # A larger file is written as it arrives.
 PIECE = 4 << 20
+UNRECORDED = -1  # In place of an offset in the journal.
 _JOURNAL_BLOCK = 1 << 20
 _SYNCED, _RESUMED = b"#synced", b"#resumed"
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -72,8 +74,9 @@ class Workspace:
         self.disk.remove(self.manifest)
         self.set_folder_modes(0o755)
         os.close(self.disk.open(self.journal, _APPEND, 0o600))
-        if os.listdir(self.data):
-            self._append(b"%b %d.\n" % (_RESUMED, time.time_ns()))
+        with os.scandir(self.data) as entries:
+            if any(entries):
+                self._append(b"%b %d.\n" % (_RESUMED, time.time_ns()))
 
     def make_folder(self, relative: str) -> None:
         self._make_folder(f"{self.data}/{relative}")
@@ -87,8 +90,11 @@ class Workspace:
                 self.disk.make_folder(path)
 
     def set_folder_modes(self, mode: int) -> None:
-        for folder, _, _ in os.walk(self.data):
-            self.disk.chmod(folder, mode)
+        pending = [self.data]
+        while pending:
+            self.disk.chmod(folder := pending.pop(), mode)
+            with os.scandir(folder) as entries:
+                pending += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
 
     def put(self, relative: str, data: bytes) -> os.stat_result:
         return self.disk.put(f"{self.data}/{relative}", data, 0o444)
@@ -130,7 +136,7 @@ class Workspace:
 
     def drop_unsynced(self) -> None:
         """What a failed sync lost still reads right from memory, and the next sync succeeds."""
-        _, synced_ns, _ = self._scan_journal()
+        synced_ns, _ = self._syncs()
         for top, since in ((self.parts, 0), (self.data, synced_ns)):
             for folder, _, names in os.walk(top):
                 self.disk.chmod(folder, 0o755)
@@ -149,7 +155,13 @@ class Workspace:
 
     def record_offsets(self) -> dict[str, int]:
         """The offset of each path's latest record."""
-        return self._scan_journal()[0]
+        return {record.path: offset for offset, record in self._records()}
+
+    def locate(self, offsets: dict[str, int]) -> None:
+        """The same for these paths alone, in place, so that no name is in memory twice."""
+        for offset, record in self._records():
+            if record.path in offsets:
+                offsets[record.path] = offset
 
     def flawed(self, offsets: dict[str, int]) -> Iterator[Record]:
         """Of the records at these offsets."""
@@ -181,48 +193,54 @@ class Workspace:
 
     def read_journal(self) -> tuple[dict[str, int], int]:
         """The records to resume from, and the time up to which their files are synced."""
-        offsets, synced_ns, gaps = self._scan_journal()
+        offsets, (synced_ns, gaps) = self.record_offsets(), self._syncs()
+        lost = []
         if gaps := [gap for gap in gaps if gap.start <= synced_ns]:
             with contextlib.closing(RecordFile(self.journal)) as records:
-                for relative, offset in [*offsets.items()]:
+                for relative, offset in offsets.items():
                     ctime = _ctime(path := f"{self.data}/{relative}")
                     if any(ctime in gap for gap in gaps) and fault_of(path, records.at(offset), 0):
-                        del offsets[relative]
+                        lost.append(relative)
+        for relative in lost:
+            del offsets[relative]
         return offsets, synced_ns
 
-    def _scan_journal(self) -> tuple[dict[str, int], int, list[range]]:
-        """The gaps are the times between an attempt's last sync and the next attempt."""
-        offsets: dict[str, int] = {}
-        gaps = []
-        offset = synced_ns = 0
+    def _records(self) -> Iterator[tuple[int, Record]]:
+        offset = 0
         with contextlib.suppress(FileNotFoundError), open(self.journal, "rb") as lines:
             for line in lines:
                 try:
                     if line.startswith(b"{"):
-                        offsets[RECORDS.decode(line).path] = offset
-                    elif line.endswith(b".\n"):
-                        mark, moment = line[:-2].split()
-                        if mark == _SYNCED:
-                            synced_ns = int(moment)
-                        elif mark == _RESUMED:
-                            gaps.append(range(synced_ns + 1, int(moment) + 1))
+                        yield offset, RECORDS.decode(line)
                 except ValueError:
                     pass
                 offset += len(line)
-        return offsets, synced_ns, gaps
+
+    def _syncs(self) -> tuple[int, list[range]]:
+        """The time of the last, and the gaps between an attempt's last and the next attempt."""
+        synced_ns, gaps = 0, []
+        with contextlib.suppress(FileNotFoundError), open(self.journal, "rb") as lines:
+            for line in (line for line in lines if line.endswith(b".\n")):
+                with contextlib.suppress(ValueError):
+                    mark, moment = line[:-2].split()
+                    if mark == _SYNCED:
+                        synced_ns = int(moment)
+                    elif mark == _RESUMED:
+                        gaps.append(range(synced_ns + 1, int(moment) + 1))
+        return synced_ns, gaps
 
     def sweep(self, files: Container[str], folders: Container[str], parts: Container[str]) -> None:
         """Remove what an earlier attempt left and this one has no use for."""
         pending = [""]
         while pending:
             folder = pending.pop()
-            with os.scandir(f"{self.data}/{folder}") as found:
-                entries = [(folder + e.name, e.is_dir(follow_symlinks=False)) for e in found]
-            for path, is_folder in entries:
-                if path in folders and is_folder:
-                    pending.append(f"{path}/")
-                elif path not in files:
-                    self.disk.remove(f"{self.data}/{path}")
+            with os.scandir(f"{self.data}/{folder}") as entries:
+                for entry in entries:
+                    path = folder + entry.name
+                    if path in folders and entry.is_dir(follow_symlinks=False):
+                        pending.append(f"{path}/")
+                    elif path not in files:
+                        self.disk.remove(f"{self.data}/{path}")
         for name in os.listdir(self.parts):
             if name.partition(".")[0] not in parts:
                 self.disk.remove(f"{self.parts}/{name}")

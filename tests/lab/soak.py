@@ -157,7 +157,7 @@ class Soak:
                 victims = running[int(pick * len(running)) :][:1]
             elif daemon:
                 victims = [daemon] * (target != "workers")
-                victims += daemon.children() * (target != "daemon")
+                victims += daemon.children(recursive=True) * (target != "daemon")
         for victim in victims:
             with contextlib.suppress(psutil.NoSuchProcess):
                 victim.kill()

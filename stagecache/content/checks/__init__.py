@@ -2,24 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from stagecache.content.checks import formats
 from stagecache.content.checks.decoding import require_full
 from stagecache.content.checks.reading import Data, FileBytes
 from stagecache.content.checks.verdicts import Damaged, Flaw, Spent
+from stagecache.files import Finding
 
-__all__ = ["Finding", "check_bytes", "check_file", "require_full"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    """Damage, or an oddity if not `bad`. `full` says that only the full check finds it."""
-
-    reason: str
-    offset: int | None
-    bad: bool
-    full: bool
+__all__ = ["check_bytes", "check_file", "require_full"]
 
 
 def check_bytes(path: str, data: bytes, full: bool) -> Finding | None:

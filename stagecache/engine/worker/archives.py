@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -19,9 +19,8 @@ from stagecache.engine.worker.extraction import Extraction, expect_within_limits
 from stagecache.engine.worker.members import (
     ENTRIES,
     Entry,
+    Log,
     archive_role,
-    page_of,
-    read_log,
     resolve,
 )
 from stagecache.engine.worker.selection import Selection
@@ -129,17 +128,17 @@ class Archives:
                 freed.append(self.pending[chore.key].freed)
         return Cost(sum(sizes)) - Cost(sum(freed) - min(freed, default=0))
 
-    def recall(self, archive: Archive, checksums: UserChecksums) -> Page | None:
+    def recall(self, archive: Archive, checksums: UserChecksums) -> Log | None:
         """Its members, if it was unpacked before."""
         expected = [checksums.expected.get(volume.path, "") for volume in archive.volumes]
         archive.user = " ".join(filter(None, expected))
         siblings = [t.extras for t in self._order.trees if t.header.key == self._order.key]
-        for log in (f"{folder}/{archive.key}" for folder in [self._workspace.extras, *siblings]):
-            if entries := read_log(log):
-                refused = entries[0].kind == "checksum_mismatch"
-                if archive.user == entries[-1].note or not (archive.user or refused):
-                    self._logs[archive.key] = log
-                    return page_of(entries)
+        for path in (f"{folder}/{archive.key}" for folder in [self._workspace.extras, *siblings]):
+            if log := Log.read(path):
+                refused = log.first.kind == "checksum_mismatch"
+                if archive.user == log.end.note or not (archive.user or refused):
+                    self._logs[archive.key] = path
+                    return log
         return None
 
     def bring_logs(self) -> None:
@@ -176,19 +175,12 @@ class Archives:
             for share, log in enumerate(archive.logs)
         ]
 
-    def conclude(self, archive: Archive, record_at: Callable[[str], Record]) -> tuple[Page, Cost]:
-        """Keep its log and delete it. Returns its members, and the space that is freed."""
-        entries = [Entry("checksum_mismatch", archive.path, None, "does not match your checksum")]
-        if archive.logs:
-            logs = [read_log(log) for log in archive.logs]
-            if None in logs:
-                raise changed("the cache's own work folder")
-            entries = [entry for log in logs for entry in (log or [])[:-1]]
-            broken = [e for e in entries if e.kind == "bad_content" and e.path == archive.path]
-            entries = broken[:1] or self._copy_links(entries, record_at)
+    def conclude(self, archive: Archive, record_at: Callable[[str], Record]) -> Log:
+        """Keep its log, and delete it."""
+        end = ENTRIES.encode(Entry("end", note=archive.user))
+        log = Log(b"".join([*self._outcome(archive, record_at), end]))
         disk = self._workspace.disk
-        lines = map(ENTRIES.encode, [*entries, Entry("end", note=archive.user)])
-        disk.put(f"{self._workspace.extras}/{archive.key}", b"".join(lines), 0o444)
+        disk.put(f"{self._workspace.extras}/{archive.key}", log.lines, 0o444)
         if archive.size > _WORTH_A_SYNC:
             self._workspace.checkpoint()
         for path in [
@@ -196,12 +188,28 @@ class Archives:
             *(f"{self._workspace.data}/{v.stored_as}" for v in archive.volumes),
         ]:
             disk.remove(path)
-        return page_of(entries), Cost(archive.freed)
+        return log
+
+    def _outcome(
+        self, archive: Archive, record_at: Callable[[str], Record]
+    ) -> Iterable[bytes | memoryview]:
+        """The lines of its shares' logs, or the one line that says why it is unusable."""
+        logs = [*filter(None, map(Log.read, archive.logs))]
+        if len(logs) < len(archive.logs):
+            raise changed("the cache's own work folder")
+        if not logs:
+            reason = "does not match your checksum"
+            return [ENTRIES.encode(Entry("checksum_mismatch", archive.path, None, reason))]
+        for first in (log.first for log in logs):
+            if (first.kind, first.path) == ("bad_content", archive.path):
+                return [ENTRIES.encode(first)]
+        if not any(log.has_links for log in logs):
+            return [log.body for log in logs]
+        entries = [entry for log in logs for entry in log if entry.kind != "end"]
+        return map(ENTRIES.encode, self._copy_links(entries, record_at))
 
     def _copy_links(self, entries: list[Entry], record_at: Callable[[str], Record]) -> list[Entry]:
         """A staged tree holds no symlinks, so a link becomes the file that it leads to."""
-        if all(entry.kind != "link" for entry in entries):
-            return entries
         self.has_links = True
         by_path, workspace = {entry.path: entry for entry in entries}, self._workspace
         resolved, records = [], []
@@ -211,9 +219,7 @@ class Archives:
                 with contextlib.suppress(FileExistsError, NotADirectoryError, KeyError):
                     record = msgspec.structs.replace(record_at(target.path), path=entry.path)
                     record.checked, record.flaw = "none", None  # Its own name decides the check.
-                    names = entry.path.split("/")
-                    for depth in range(1, len(names)):
-                        workspace.add_folder("/".join(names[:depth]))
+                    workspace.add_folders_above(entry.path)
                     os.close(workspace.add(entry.path))
                     places = (f"{workspace.data}/{path}" for path in (target.path, entry.path))
                     workspace.disk.share(*places)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import pickle
 from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import Any
 
+from stagecache.engine.worker.backlog import expand, shrink
 from stagecache.files import REMOTE_FILES, RemoteFile
 
 _MOST_FILES = 128
@@ -14,7 +17,15 @@ _MOST_BYTES = 16 << 20
 
 
 def unpack(batch: bytes) -> Iterator[RemoteFile]:
-    return map(REMOTE_FILES.decode, batch.splitlines())
+    return map(REMOTE_FILES.decode, expand(batch).splitlines())
+
+
+def wrap(chore: object) -> bytes:
+    return shrink(pickle.dumps(chore))
+
+
+def unwrap(batch: bytes) -> Any:
+    return pickle.loads(expand(batch))
 
 
 class Batches:
@@ -36,10 +47,10 @@ class Batches:
                 len(lines) >= (_MOST_PACKED_FILES if file.packed else _MOST_FILES)
                 or size >= _MOST_BYTES
             ):
-                self._held.append(b"".join(lines))
+                self._held.append(shrink(b"".join(lines)))
                 lines, size = [], 0
         if lines:
-            self._held.append(b"".join(lines))
+            self._held.append(shrink(b"".join(lines)))
 
     def release(self) -> None:
         self._released += self._held

@@ -22,10 +22,10 @@ from stagecache.sources import connector_for
 from stagecache.sources.protocol import Access, Context
 from stagecache.store import inspection
 from stagecache.store.cost import Cost
-from stagecache.store.manifest import Header
+from stagecache.store.manifest import Header, Tree
 
 _CHECKPOINT_SECONDS = 2.0
-_WORTH_AN_EARLY_SYNC = 2000  # Files.
+_WORTH_AN_EARLY_SYNC = _WORTH_A_HELPER = 2000  # Files.
 
 
 class Build:
@@ -81,16 +81,18 @@ class Build:
 
     async def _prepare(self) -> None:
         order, planner = self._order, self._planner
-        await planner.run()
-        inspected = await self._inspect_donors()
         base = order.base
-        if (
-            base
-            and planner.matches_base()
-            and not inspected[base.name].paths
-            and order.options.is_met_by(base.header.check)
-            and self._checksums.digest in ("", base.header.checksums)
-        ):
+        inspected: dict[str, inspection.Damage] = {}
+
+        async def inspect_meanwhile() -> None:
+            if base and base.header.files >= _WORTH_A_HELPER and order.workers > 1:
+                inspected[base.name] = await self._supervisor.inspect(base)
+
+        await Tasks(planner.run(), inspect_meanwhile()).join()
+        # Links are made only after a fresh look: the listing may have taken long.
+        if not (base and inspected and self._is_unchanged(base, inspected)):
+            inspected = await self._inspect_donors()
+        if base and self._is_unchanged(base, inspected):
             of_listing = planner.selection.warnings(planner.empty_folders)
             warnings = base.header.warnings if order.repair else of_listing + lasting_warnings(base)
             self._unchanged = Unchanged([*warnings])
@@ -99,6 +101,14 @@ class Build:
         else:
             await self._fill_workspace(inspected)
         planner.batches.close()
+
+    def _is_unchanged(self, base: Tree, inspected: dict[str, inspection.Damage]) -> bool:
+        return (
+            self._planner.matches_base()
+            and not inspected[base.name].paths
+            and self._order.options.is_met_by(base.header.check)
+            and self._checksums.digest in ("", base.header.checksums)
+        )
 
     async def _inspect_donors(self) -> dict[str, inspection.Damage]:
         """Look at the whole of each tree that lends much. Of the others, each file that is lent."""

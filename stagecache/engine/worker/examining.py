@@ -9,7 +9,7 @@ from stagecache.content import checks
 from stagecache.engine.messages import Order, Setbacks
 from stagecache.engine.worker.checksums import HASHERS
 from stagecache.engine.worker.desk import Desk
-from stagecache.files import RECORDS, Flaw, Record
+from stagecache.files import RECORDS, Record
 from stagecache.options import Options
 
 _READ_SIZE = 1 << 20
@@ -17,18 +17,14 @@ _READ_SIZE = 1 << 20
 
 def check_bytes(record: Record, data: bytes, level: str) -> None:
     if level != "none":
-        _note(record, checks.check_bytes(record.path, data, level == "full"), level)
+        record.flaw = checks.check_bytes(record.path, data, level == "full")
+        record.checked = level
 
 
 def check_file(record: Record, descriptor: int, level: str) -> None:
     if level != "none":
-        found = checks.check_file(record.path, descriptor, record.size, level == "full")
-        _note(record, found, level)
-
-
-def _note(record: Record, found: checks.Finding | None, level: str) -> None:
-    record.checked = level
-    record.flaw = Flaw(found.reason, found.offset, found.bad, found.full) if found else None
+        record.flaw = checks.check_file(record.path, descriptor, record.size, level == "full")
+        record.checked = level
 
 
 def needs_check(record: Record, options: Options) -> bool:

@@ -18,12 +18,12 @@ from stagecache.errors import StagecacheError
 from stagecache.files import Record, Verdict, by_content
 from stagecache.options import Options
 from stagecache.store.cost import blocks, bookkeeping
+from stagecache.store.workspace import LARGEST_BUFFERED
 from stagecache.units import format_size
 
 # An archive may grow to this many times its size, or to this size if that is more.
 MOST_EXPANSION, FREE_EXPANSION = 2000, 4_000_000_000
 MOST_MEMBERS = 10_000_000
-_LARGEST_BUFFERED = 8 << 20
 _RECORDS_PER_WRITE = 1000
 _LINE_IN_THE_LOG = 100
 
@@ -55,7 +55,7 @@ class _Unpacker:
         self._level = order.options.check
         self._selection = Selection(chore.options, frozenset())
         self._folders = {""}
-        self._lines: list[bytes] = []
+        self._lines = bytearray()
         self._records: list[Record] = []
         self._members = self._bytes = 0
         self._overhead = bookkeeping(1, 0, 0).bytes - bookkeeping(0, 0, 0).bytes + _LINE_IN_THE_LOG
@@ -70,9 +70,9 @@ class _Unpacker:
                     expect_within_limits(chore, *archive.declared)
                 self._unpack(archive.members(chore.share, chore.shares), top, inner=False)
         except archives.BadArchive as damage:
-            self._lines = [_damage(chore.path, damage.reason, damage.offset)]
+            self._lines[:] = _damage(chore.path, damage.reason, damage.offset)
         self._workspace.record(self._records)
-        self._workspace.disk.put(chore.log, b"".join([*self._lines, _END]), 0o600)
+        self._workspace.disk.put(chore.log, b"".join([self._lines, _END]), 0o600)
 
     def _unpack(self, members: Iterable[archives.Member], top: str, inner: bool) -> None:
         nests = self._chore.options.extract_nested and not inner
@@ -91,11 +91,11 @@ class _Unpacker:
             elif member.kind == "file":
                 self._write(member, path)
             elif member.kind == "special":
-                self._lines.append(_damage(path, "a device or a FIFO"))
+                self._lines += _damage(path, "a device or a FIFO")
             elif target := link_target(path, member.target, member.kind == "hardlink", top):
                 self._log(Entry("link", path, 0, target))
             else:
-                self._lines.append(_damage(path, "a link that leads out of the archive"))
+                self._lines += _damage(path, "a link that leads out of the archive")
 
     def _is_inner_archive(self, path: str) -> bool:
         role = archive_role(path)
@@ -122,7 +122,7 @@ class _Unpacker:
             with archive:
                 self._unpack(archive.members(), top, inner=True)
         except archives.BadArchive as damage:
-            self._lines[before:] = [_damage(path, damage.reason, damage.offset)]
+            self._lines[before:] = _damage(path, damage.reason, damage.offset)
         finally:
             self._workspace.disk.remove(spool)
             self._desk.freed(spooled)
@@ -130,7 +130,7 @@ class _Unpacker:
     def _write(self, member: archives.Member, path: str) -> None:
         size, disk = member.size, self._workspace.disk
         self._desk.take(blocks(size) + self._overhead + 4 * len(path), 1)
-        data = b"".join(member.chunks()) if size <= _LARGEST_BUFFERED else None
+        data = b"".join(member.chunks()) if size <= LARGEST_BUFFERED else None
         descriptor, digest = self._create(path), blake3()
         try:
             for chunk in member.chunks() if data is None else (data,):
@@ -176,7 +176,7 @@ class _Unpacker:
                 self._folders.add(above)
 
     def _log(self, entry: Entry) -> None:
-        self._lines.append(ENTRIES.encode(entry))
+        self._lines += ENTRIES.encode(entry)
 
 
 def expect_within_limits(chore: Extraction, members: int, size: int) -> None:

@@ -26,8 +26,8 @@ from stagecache.files import Record, RemoteFile
 from stagecache.sources.protocol import Checksum, Proof, Unusable
 from stagecache.store.cost import blocks
 from stagecache.store.inheriting import inherit_pieces
+from stagecache.store.workspace import LARGEST_BUFFERED
 
-LARGEST_BUFFERED = 8 << 20
 _BUDGET = 128 << 20
 # More than half, so that the next large file is left to another worker.
 _BUDGET_OF_A_LARGE_FILE = 72 << 20

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import pickle
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -12,16 +11,18 @@ from collections.abc import Callable, Iterator
 from stagecache.content import arrangement
 from stagecache.engine.messages import Chores, Order, Setbacks, Supervisor
 from stagecache.engine.worker.archives import Archive
+from stagecache.engine.worker.batches import wrap
 from stagecache.engine.worker.examining import Examination, needs_check
 from stagecache.engine.worker.planner import Planner
 from stagecache.engine.worker.problems import describe, refusal
 from stagecache.engine.worker.user_checksums import UserChecksums
 from stagecache.errors import StagecacheError
 from stagecache.files import RECORDS, Problem, Record
-from stagecache.model import Notice, Summary, Verified
+from stagecache.model import Notice, Verified
 from stagecache.store import sealing
 from stagecache.store.cost import Cost
 from stagecache.store.manifest import Header, RecordFile, Tree
+from stagecache.store.workspace import UNRECORDED
 from stagecache.units import count
 
 MOST_SKIPPED = 100_000
@@ -84,9 +85,7 @@ class Finish:
         if growth := await asyncio.to_thread(archives.growth, chores):
             await self._supervisor.extend(growth)
             await self._supervisor.extend(Cost(-growth.bytes))
-        self._planner.batches.offer(
-            map(pickle.dumps, sorted(chores, key=lambda chore: -chore.size))
-        )
+        self._planner.batches.offer(map(wrap, sorted(chores, key=lambda chore: -chore.size)))
         return Chores("extracting", len(chores)) if chores else None
 
     async def share_extracted(self, key: str) -> None:
@@ -96,16 +95,16 @@ class Finish:
             await self._conclude(archive)
 
     async def _conclude(self, archive: Archive) -> None:
-        def conclude() -> Cost:
+        def conclude() -> None:
             with self._journal() as record_at:
-                members, freed = planner.archives.conclude(archive, record_at)
-            planner.count(planner.selection.admit_members(members))
-            return freed
+                log = planner.archives.conclude(archive, record_at)
+            for members in log.pages():
+                planner.count(planner.selection.admit_members(members))
 
         planner = self._planner
         async with self._turn:
-            freed = await asyncio.to_thread(conclude)
-        await self._supervisor.deleted(freed)
+            await asyncio.to_thread(conclude)
+        await self._supervisor.deleted(Cost(archive.freed))
 
     async def _examinations(self) -> Chores | None:
         planner = self._planner
@@ -116,7 +115,7 @@ class Finish:
         has_older_files = planner.reuse.donors or planner.is_resuming
         if not (has_older_files or planner.archives.has_links or self._checksums.digest):
             return None  # Every file was checked as it was written.
-        chores = await asyncio.to_thread(lambda: [*map(pickle.dumps, self._to_examine())])
+        chores = await asyncio.to_thread(lambda: [*map(wrap, self._to_examine())])
         planner.batches.offer(chores)
         return Chores("checking", len(chores)) if chores else None
 
@@ -124,13 +123,14 @@ class Finish:
         files, options = self._planner.selection.files, self._order.options
         batch: list[tuple[bytes, str]] = []
         size = 0
+        self._workspace.locate(files)
         with contextlib.closing(RecordFile(self._workspace.journal)) as journal:
-            for path, offset in self._workspace.record_offsets().items():
+            for path, offset in files.items():
+                if offset == UNRECORDED:
+                    continue  # Sealing notices.
                 record = RECORDS.decode(line := journal.line_at(offset))
                 expected = self._checksums.expected.get(path, "")
-                if path in files and (
-                    needs_check(record, options) or expected not in ("", record.user)
-                ):
+                if needs_check(record, options) or expected not in ("", record.user):
                     batch.append((line, expected))
                     size += record.size
                 if len(batch) >= _FILES_TO_EXAMINE or size >= _BYTES_TO_EXAMINE:
@@ -155,11 +155,11 @@ class Finish:
     def seal(self) -> Header:
         order, planner = self._order, self._planner
         selection, on_bad = planner.selection, order.options.on_bad
-        offsets = self._workspace.record_offsets()
+        self._workspace.locate(offsets := selection.files)
         with contextlib.closing(RecordFile(self._workspace.journal)) as journal:
 
             def record_at(path: str) -> Record:
-                if path not in offsets:
+                if offsets.get(path, UNRECORDED) == UNRECORDED:
                     raise sealing.Tampered(path)
                 return journal.at(offsets[path])
 
@@ -168,7 +168,7 @@ class Finish:
                 self._expect_no_impostors(record_at)
             mismatched = [*map(record_at, self._mismatched)]
             self._fetch_again_if_unproven(mismatched)
-            flawed = [r for r in self._workspace.flawed(offsets) if r.path in selection.files]
+            flawed = [*self._workspace.flawed(offsets)]
         bad, odd = self._judge(flawed, mismatched)
         if bad and on_bad == "fail":
             raise refusal(bad, ways="Or pass --on-bad skip or keep; that fetches nothing again.")
@@ -186,9 +186,7 @@ class Finish:
         planner.make_folders()
         if skipped or selection.problems:
             self._workspace.sweep(selection.files, selection.folders, ())
-        return sealing.seal(
-            self._workspace, selection.files, offsets, draft, self._checksums.own_path
-        )
+        return sealing.seal(self._workspace, selection.files, draft, self._checksums.own_path)
 
     def _expect_no_impostors(self, record_at: Callable[[str], Record]) -> None:
         """An archive that proved to be broken may have taken a sound one's path first."""
@@ -244,7 +242,6 @@ class Finish:
             done = "Skipped" if order.options.on_bad == "skip" else "Kept"
             message = f"{done} {count(len(bad), 'bad file')}: {describe(bad)}."
             warnings.append(Notice(f"bad_{done.lower()}", message))
-        counts = arrangement.summarise(selection.files)
         if odd:
             message = f"{count(len(odd), 'file')} odd, but not provably damaged: {describe(odd)}."
             warnings.append(Notice("oddities", message))
@@ -261,7 +258,7 @@ class Finish:
             bytes=0,
             verified=Verified(),
             warnings=warnings + arrangement.review(selection.files, empty_folders),
-            summary=Summary(counts.by_folder, counts.by_type),
+            summary=arrangement.summarise(selection.files),
             check=order.options.check,
             checksums=self._checksums.digest,
             checksums_from=order.options.checksums,

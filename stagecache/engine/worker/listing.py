@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Iterator
 from itertools import islice
 
@@ -14,15 +15,23 @@ _RECORDS_PER_PAGE = 2000
 
 
 async def list_source(
-    reader: Reader, first_contact: bool, take: Callable[[Page], list[Cursor]]
+    reader: Reader,
+    first_contact: bool,
+    take: Callable[[Page], list[Cursor]],
+    room: asyncio.Event | None = None,
 ) -> None:
-    """`take` gets every page, and returns which of its further parts are wanted."""
+    """`take` gets every page, and returns which of its further parts are wanted.
+
+    No part is asked for while `room` is clear.
+    """
     await reader.open(first_contact)
     waiting: list[Cursor] = []
     running = 0
 
     async def list_part(cursor: Cursor | None) -> None:
         nonlocal running
+        if room:
+            await room.wait()
         what = f"a listing of {cursor.folder!r}" if cursor and cursor.folder else "a listing"
         call = Call(what, first_contact and cursor is None)
         page = await reader.retrying(call, lambda: reader.source.list_part(cursor, call.pulse))

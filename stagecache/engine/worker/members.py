@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import posixpath
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -13,6 +17,7 @@ from stagecache.files import Lines, Problem, RemoteFile, by_content
 from stagecache.sources.protocol import Page
 
 _MOST_HOPS = 40
+_ENTRIES_PER_PAGE = 2000
 _HINTS = {
     "bad_content": "Fix them, or upload them again.",
     "checksum_mismatch": "Upload them again, or correct the list.",
@@ -37,17 +42,49 @@ def archive_role(path: str) -> tuple[str, int] | None:
     return None if role and path.rpartition("/")[2].startswith("._") else role
 
 
-def read_log(path: str) -> list[Entry] | None:
-    """None unless it is whole."""
-    try:
-        with open(path, "rb") as lines:
-            entries = [*map(ENTRIES.decode, lines)]
-    except (OSError, ValueError):
-        return None
-    return entries if entries and entries[-1].kind == "end" else None
+class Log:
+    """Kept as its lines, which take a fraction of the memory of their entries."""
+
+    def __init__(self, lines: bytes) -> None:
+        self.lines = lines
+
+    @classmethod
+    def read(cls, path: str) -> Log | None:
+        """None unless it is whole."""
+        try:
+            log = cls(Path(path).read_bytes())
+            deque(log, maxlen=0)
+            return log if log.end.kind == "end" else None
+        except (OSError, ValueError):
+            return None
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(ENTRIES.decode, io.BytesIO(self.lines))
+
+    @property
+    def body(self) -> memoryview:
+        """All but the last line."""
+        return memoryview(self.lines)[: self.lines.rfind(b"\n", 0, -1) + 1]
+
+    @property
+    def first(self) -> Entry:
+        return next(iter(self))
+
+    @property
+    def end(self) -> Entry:
+        return ENTRIES.decode(self.lines[len(self.body) :])
+
+    @property
+    def has_links(self) -> bool:
+        return b'["link"' in self.lines
+
+    def pages(self) -> Iterator[Page]:
+        entries = iter(self)
+        while some := list(islice(entries, _ENTRIES_PER_PAGE)):
+            yield _page_of(some)
 
 
-def page_of(entries: Iterable[Entry]) -> Page:
+def _page_of(entries: Iterable[Entry]) -> Page:
     page = Page()
     for entry in entries:
         if entry.kind == "file" and entry.note:

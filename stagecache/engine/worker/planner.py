@@ -13,8 +13,8 @@ from stagecache.engine.tasks import Tasks
 from stagecache.engine.worker import packs
 from stagecache.engine.worker.archives import Archives
 from stagecache.engine.worker.batches import Batches
-from stagecache.engine.worker.fetch import LARGEST_BUFFERED
 from stagecache.engine.worker.listing import list_source, pages_of
+from stagecache.engine.worker.members import Log
 from stagecache.engine.worker.reuse import Reuse
 from stagecache.engine.worker.selection import Selection
 from stagecache.engine.worker.signing_in import Readers
@@ -24,7 +24,9 @@ from stagecache.files import REMOTE_FILES, RemoteFile
 from stagecache.model import Notice
 from stagecache.sources.protocol import Cursor, Page, changed
 from stagecache.store.cost import Cost, blocks, bookkeeping
-from stagecache.store.workspace import PIECE, logged_pieces, part_name
+from stagecache.store.workspace import LARGEST_BUFFERED, PIECE, logged_pieces, part_name
+
+_MOST_UNSIFTED = 10_000  # Then the listing waits, or memory would grow with it.
 
 
 class Planner:
@@ -45,7 +47,8 @@ class Planner:
         self.is_resuming, self.has_opened = self._workspace.exists(), False
         self._arrived: list[RemoteFile] = []
         self._maybe_packed: list[RemoteFile] = []
-        self._news = asyncio.Event()
+        self._news, self._room = asyncio.Event(), asyncio.Event()
+        self._room.set()
         self._listed = False
         self._name_bytes = 0
         self._to_write = Cost()
@@ -71,10 +74,11 @@ class Planner:
             for page in pages_of(order.base):
                 self._take(page)
                 await asyncio.sleep(0)
+                await self._room.wait()
         elif order.is_pack:
             await packs.list_pack(source, self._take)
         else:
-            await list_source(source, not order.contacted, self._take)
+            await list_source(source, not order.contacted, self._take, self._room)
         self._listed = True
         self._news.set()
 
@@ -88,6 +92,8 @@ class Planner:
                 self._expect_no_pack(page)
             page = self.archives.set_aside(page, self.selection)
         self._arrived += self.selection.admit(page)
+        if len(self._arrived) > _MOST_UNSIFTED:
+            self._room.clear()
         if page.mounts:
             self.need.mounts = tuple(page.mounts)
         self._news.set()
@@ -113,6 +119,7 @@ class Planner:
             await self._news.wait()
             self._news.clear()
             files, self._arrived = self._arrived, []
+            self._room.set()
             files = await self._not_reusable(files)
             if self._order.pack and not self._order.is_pack:
                 self._maybe_packed += files
@@ -141,14 +148,14 @@ class Planner:
 
     async def _plan_archives(self) -> None:
         """An archive is fetched only if one of its members is nowhere in the cache."""
-        taken, base = self.selection.files, self._order.base
+        base = self._order.base
         for archive in self.archives.listed():
-            members = await asyncio.to_thread(self.archives.recall, archive, self._checksums)
-            wanted = [f for f in members.files if f.path not in taken] if members else []
-            is_cached = await asyncio.to_thread(self.reuse.has_all, wanted)
-            if members and is_cached:
-                if await self._not_reusable(self.selection.admit_members(members), archive.vouched):
-                    raise changed("the cached copy")
+            log = await asyncio.to_thread(self.archives.recall, archive, self._checksums)
+            is_cached = log is not None and await asyncio.to_thread(self._is_cached, log)
+            if log and is_cached:
+                for members in map(self.selection.admit_members, log.pages()):
+                    if await self._not_reusable(members, archive.vouched):
+                        raise changed("the cached copy")
             else:
                 self.archives.pending[archive.key] = archive
                 self.parts.update(map(part_name, archive.volumes))
@@ -157,6 +164,11 @@ class Planner:
                 archive.lent = sum(blocks(volume.size or 0) for volume in lent)
                 if base and archive.key in base.header.archives:
                     self.reuse.donors[base.name] = base  # Its inspection names what is damaged.
+
+    def _is_cached(self, log: Log) -> bool:
+        taken = self.selection.files
+        wanted = ([file for file in page.files if file.path not in taken] for page in log.pages())
+        return all(map(self.reuse.has_all, wanted))
 
     async def _consult_pack(self) -> None:
         files, self._maybe_packed = self._maybe_packed, []

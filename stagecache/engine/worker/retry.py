@@ -66,6 +66,7 @@ class Reader:
         self._opening = asyncio.Lock()
         self._opened = False
         self._tempo = Tempo()
+        self._loop = asyncio.get_running_loop()
         self._chores = [asyncio.create_task(self._watch())]
 
     async def open(self, first_contact: bool = False) -> None:
@@ -127,7 +128,7 @@ class Reader:
             await asyncio.sleep(delay)
 
     async def _watched(self, call: Call, attempt: Callable[[], Awaitable[T]]) -> T:
-        call.task = asyncio.current_task()  # type: ignore[assignment]
+        call.task = asyncio.current_task(self._loop)  # type: ignore[assignment]
         call.silence, call.stalled = 0.0, False
         self._calls.add(call)
         try:

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 import msgspec
 
 from stagecache.engine.messages import Need, Order
-from stagecache.files import RECORDS, Record, RemoteFile
+from stagecache.engine.worker.backlog import expand, shrink
+from stagecache.files import Lines, Record, RemoteFile
 from stagecache.sources.protocol import changed
 from stagecache.store.cost import Cost, blocks
 from stagecache.store.index import Index, proofs_of_equality
@@ -22,6 +23,15 @@ from stagecache.store.root import INDEX
 _RECORDS_PER_WRITE = 1000
 
 _Hit = tuple[Tree, Record, str]  # And its path from that tree's data folder.
+
+
+class _Loan(msgspec.Struct, array_like=True, gc=False):
+    tree: str
+    path: str
+    new: Record
+
+
+_LOANS = Lines(_Loan)
 
 
 class Reuse:
@@ -41,7 +51,7 @@ class Reuse:
         self.donors: dict[str, Tree] = {}
         self._base_offsets: dict[str, int] = {}
         self.from_base = array("Q")
-        self._from_others: dict[str, list[tuple[str, bytes]]] = {}  # Its path, and the new record.
+        self._from_others: list[bytes] = []  # Lines of loans, shrunk.
         self._journal: dict[str, int] = {}
         # Bad files that were skipped lie beside their tree. The base's come last, and so win.
         siblings = [t for t in order.trees if t.header.key == order.key] + [order.base]
@@ -66,13 +76,15 @@ class Reuse:
 
     def sift(self, files: list[RemoteFile], single: bool, user: str) -> list[RemoteFile]:
         """Returns the files that must be fetched. `user` is the checksum of their archive."""
-        files = [file for file in files if not self._take_from_base(file)]
-        rest = []
+        files = self._take_from_base(files)
+        rest, loans = [], []
         for file, hit in zip(files, self._elsewhere(files, single), strict=True):
             if hit:
-                self._take_from(*hit, file, user)
+                loans.append(_LOANS.encode(self._take_from(*hit, file, user)))
             elif not self._is_kept(file):
                 rest.append(file)
+        if loans:
+            self._from_others.append(shrink(b"".join(loans)))
         return rest
 
     def has_all(self, members: list[RemoteFile]) -> bool:
@@ -93,7 +105,7 @@ class Reuse:
 
     def _take_from(
         self, tree: Tree, record: Record, path: str, file: RemoteFile, user: str
-    ) -> None:
+    ) -> _Loan:
         if file.stored_as:
             self.lent_archives.add(file.place)
         taken = msgspec.structs.replace(
@@ -101,18 +113,24 @@ class Reuse:
         )
         if record.path.rpartition("/")[2] != file.place.rpartition("/")[2]:
             taken.checked, taken.flaw = "none", None  # The name decides how it is checked.
-        self._from_others.setdefault(tree.name, []).append((path, RECORDS.encode(taken)))
         self.rejected_by_base += path != record.path and bool(
             self._base and tree.name == self._base.name
         )
-        self._borrow(tree, record)
+        self._borrow(tree, Cost(blocks(record.size), 1))
+        return _Loan(tree.name, path, taken)
 
-    def _take_from_base(self, file: RemoteFile) -> bool:
-        record = self._in_base(file)
-        if record and self._base:
-            self.from_base.append(self._base_offsets.pop(file.path))
-            self._borrow(self._base, record)
-        return record is not None
+    def _take_from_base(self, files: list[RemoteFile]) -> list[RemoteFile]:
+        """Returns the rest."""
+        rest, size = [], 0
+        for file in files:
+            if record := self._in_base(file):
+                self.from_base.append(self._base_offsets.pop(file.path))
+                size += blocks(record.size)
+            else:
+                rest.append(file)
+        if self._base and len(rest) < len(files):
+            self._borrow(self._base, Cost(size, len(files) - len(rest)))
+        return rest
 
     def _in_base(self, file: RemoteFile) -> Record | None:
         offset = self._base_offsets.get(file.place)
@@ -128,10 +146,10 @@ class Reuse:
             return True
         return not fault_of(f"{tree.data}/{path}", record, tree.checked_ns)
 
-    def _borrow(self, tree: Tree, record: Record) -> None:
+    def _borrow(self, tree: Tree, cost: Cost) -> None:
         name, borrowed = tree.name, self._need.borrowed
         self.donors[name] = tree
-        borrowed[name] = borrowed.get(name, Cost()) + Cost(blocks(record.size), 1)
+        borrowed[name] = borrowed.get(name, Cost()) + cost
 
     def _in_journal(self, file: RemoteFile) -> Record | None:
         offset = self._journal.get(file.place)
@@ -176,9 +194,9 @@ class Reuse:
             for offset in sorted(self.from_base):
                 record = self._manifest.at(offset)
                 yield self._base, record.path, record
-        for name, links in self._from_others.items():
-            for path, line in links:
-                yield self.donors[name], path, RECORDS.decode(line)
+        for loans in self._from_others:
+            for loan in map(_LOANS.decode, expand(loans).splitlines()):
+                yield self.donors[loan.tree], loan.path, loan.new
 
     def _link(self, tree: Tree, path: str, record: Record, damage: Damage | None) -> bool:
         source = f"{tree.data}/{path}"

@@ -16,6 +16,7 @@ from stagecache.files import Problem, RemoteFile
 from stagecache.model import Notice
 from stagecache.options import Options
 from stagecache.sources.protocol import Page, changed
+from stagecache.store.workspace import UNRECORDED
 from stagecache.units import count
 
 # Part of the contract: changing this list would change datasets' versions.
@@ -39,7 +40,7 @@ class Selection:
         self._include = GitIgnoreSpec.from_lines(options.include) if options.include else None
         self._exclude = Exclusion(options.exclude) if options.exclude else None
         self._verdicts = {"": _Verdict.OPEN if self._include else _Verdict.INCLUDED}
-        self.files: set[str] = set()
+        self.files: dict[str, int] = {}  # With offsets in the journal, once they are located.
         self.folders = {""}  # Those that hold a selected file.
         self.new_folders: list[str] = []  # Parents first. The caller empties it.
         self.single_file: str | None = None
@@ -134,7 +135,7 @@ class Selection:
     def drop(self, paths: Iterable[str]) -> None:
         for path in paths:
             self._has_dropped = True
-            self.files.discard(path)
+            self.files.pop(path, None)
             self._maybe_empty.add(_parent(path))
 
     def wants(self, path: str, named_by_user: bool = False) -> bool:
@@ -191,8 +192,9 @@ class Selection:
             raise changed(path)
         if path in self.folders:
             self.clashes.add(path)
-        self._add_folders(path)
-        self.files.add(path)
+        if _parent(path) not in self.folders:
+            self._add_folders(path)
+        self.files[path] = UNRECORDED
         return True
 
     def _add_folders(self, below: str) -> None:

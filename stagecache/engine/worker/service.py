@@ -9,7 +9,6 @@ import pickle
 from pathlib import Path
 from typing import cast
 
-from stagecache._release import RELEASE
 from stagecache.credentials import Credentials
 from stagecache.engine.messages import (
     Chores,
@@ -20,6 +19,7 @@ from stagecache.engine.messages import (
     Supervisor,
     Unchanged,
 )
+from stagecache.engine.worker.batches import unwrap
 from stagecache.engine.worker.build import Build
 from stagecache.engine.worker.desk import Desk
 from stagecache.engine.worker.extraction import Extraction
@@ -41,10 +41,6 @@ from stagecache.store.workspace import Workspace
 class Service:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-
-    async def release(self) -> str:
-        """A daemon of any release calls this first, so it must stay as it is."""
-        return RELEASE
 
     async def act_for(self, credentials: Credentials) -> None:
         vars(self).pop("_build", None)
@@ -94,7 +90,7 @@ class Service:
     async def do_chores(self, order: Order) -> Setbacks:
         setbacks = Setbacks()
         while data := await self._supervisor.take():
-            chore, desk = pickle.loads(data), Desk(self._supervisor)
+            chore, desk = unwrap(data), Desk(self._supervisor)
             setbacks.add(await asyncio.to_thread(chore.run, order, desk))
             await asyncio.to_thread(desk.settle)
             if isinstance(chore, Extraction):
