@@ -36,7 +36,7 @@ class GcsAccess:
     user_project: str | None
     ca_bundle: str | None
 
-    concurrency = (32, 256)
+    concurrency = (32, 512)
     spreads = True
 
     def open(self) -> GcsSource:

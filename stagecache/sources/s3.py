@@ -49,7 +49,7 @@ class S3Access:
     etag_is_md5: bool
     ca_bundle: str | None
 
-    concurrency = (32, 256)
+    concurrency = (32, 512)
     spreads = True
 
     def open(self) -> S3Source:
