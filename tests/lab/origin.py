@@ -10,6 +10,7 @@ from pathlib import Path
 
 import boto3
 from botocore.config import Config
+from botocore.handlers import add_expect_header
 
 from tests.lab.node import LOOPBACK_ONLY
 from tests.lab.parts import free_port, wait_until
@@ -100,7 +101,7 @@ class S3Origin(Origin):
         }
 
     def connect(self, service):
-        return boto3.session.Session().client(
+        client = boto3.session.Session().client(
             service,
             endpoint_url=self.url,
             aws_access_key_id=self.access_key,
@@ -109,6 +110,9 @@ class S3Origin(Origin):
             # Objects carry an additional checksum only where a test asks for one.
             config=Config(request_checksum_calculation="when_required", proxies={}),
         )
+        # After an empty upload with that header, older botocore and MinIO stall for 30 seconds.
+        client.meta.events.unregister("before-call.s3", add_expect_header)
+        return client
 
     @cached_property
     def client(self):
