@@ -1,0 +1,1 @@
+"""Setting the daemon up under systemd."""
