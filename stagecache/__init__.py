@@ -15,9 +15,10 @@ from stagecache.errors import StagecacheError
 
 if TYPE_CHECKING:
     from stagecache.client.api import Staged, stage
+    from stagecache.client.dashboard import dashboard
     from stagecache.model import Notice
 
-__all__ = ["Notice", "StagecacheError", "Staged", "stage"]
+__all__ = ["Notice", "StagecacheError", "Staged", "dashboard", "stage"]
 __version__ = RELEASE
 
 
@@ -25,6 +26,10 @@ def __getattr__(name: str) -> Any:
     # On first use, since the daemon and its workers import this package too.
     if name not in __all__:
         raise AttributeError(f"module 'stagecache' has no attribute {name!r}")
+    if name == "dashboard":
+        from stagecache.client.dashboard import dashboard
+
+        return dashboard
     from stagecache.client import api
 
     return getattr(api, name)

@@ -8,12 +8,16 @@ from __future__ import annotations
 import base64
 import functools
 import hashlib
-from importlib import resources
+from pathlib import Path
 
 from fastapi import FastAPI, Response
 
-_STYLES = ["theme"]
-_SCRIPTS: list[str] = []
+_STYLES = "theme controls dialogs layout table charts"
+# They share one scope. Each only defines things, but for the last, which starts the page.
+_SCRIPTS = """
+    format dom widgets session state meter polling dialogs actions
+    disk throughput stagings datasets details mirrors stage_form main
+"""
 
 
 def add_to(app: FastAPI) -> None:
@@ -37,8 +41,8 @@ def page(status: int) -> Response:
 
 @functools.cache
 def _assemble() -> tuple[str, str]:
-    style = "".join(_read(f"{name}.css") for name in _STYLES)
-    script = "".join(_read(f"{name}.js") for name in _SCRIPTS)
+    style = "".join(_read("styles", f"{name}.css") for name in _STYLES.split())
+    script = "".join(_read("scripts", f"{name}.js") for name in _SCRIPTS.split())
     document = _read("page.html").replace("<style></style>", f"<style>{style}</style>")
     document = document.replace('"module"></script>', f'"module">{script}</script>')
     # No frame-ancestors: notebooks frame it, and a frame without the link's token has no rights.
@@ -55,8 +59,8 @@ def _assemble() -> tuple[str, str]:
     return document, "; ".join(policy)
 
 
-def _read(name: str) -> str:
-    return resources.files(__name__).joinpath(name).read_text("utf-8")
+def _read(*path: str) -> str:
+    return Path(__file__).parent.joinpath(*path).read_text("utf-8")
 
 
 def _digest(text: str) -> str:

@@ -1,0 +1,86 @@
+// Dialogs, and short messages.
+
+const TOAST_SECONDS = { good: 5, warn: 8, bad: 15 };
+const MOST_TOASTS = 3;
+const dialogs = [];
+const toasts = document.getElementById("toasts");
+
+/** `view(close)` is drawn again at every render, and closes the dialog by returning nothing. */
+function openDialog(kind, label, view) {
+  const element = document.body.appendChild(document.createElement("dialog"));
+  const restoreFocus = noteFocus();
+  const close = () => {
+    if (!dialogs.includes(dialog)) return;
+    dialogs.splice(dialogs.indexOf(dialog), 1);
+    // Everything outside the topmost dialog is dimmed, and hidden from screen readers.
+    (dialogs.at(-1)?.element ?? document.body).append(toasts);
+    element.close();
+    element.remove();
+    restoreFocus();
+  };
+  const draw = () => {
+    const content = view(close);
+    if (content) patch(element, [content]);
+    else close();
+  };
+  const dialog = { element, draw, close };
+  dialogs.push(dialog);
+  Object.assign(element, {
+    className: kind,
+    tabIndex: -1,
+    onclose: close,
+    onkeydown: keepTabInside,
+  });
+  element.setAttribute("aria-label", label);
+  element.onmousedown = (event) => {
+    if (kind !== "drawer" || event.target !== element) return;
+    event.preventDefault();
+    close();
+  };
+  draw();
+  element.append(toasts);
+  element.showModal();
+}
+
+function closeDialogs() {
+  for (const dialog of dialogs.toReversed()) dialog.close();
+}
+
+function keepTabInside(event) {
+  if (event.key !== "Tab") return;
+  const dialog = event.currentTarget;
+  const stops = [...dialog.querySelectorAll("button, input, select, textarea, summary")].filter(
+    (stop) => stop.checkVisibility(),
+  );
+  if (event.shiftKey) stops.reverse();
+  if (event.target !== stops.at(-1) && event.target !== dialog) return;
+  event.preventDefault();
+  stops[0].focus();
+}
+
+function askFirst(verb, what, consequence, action) {
+  const title = `${verb} this ${what}?`;
+  openDialog("small", title, (close) => {
+    const agree = () => {
+      close();
+      action();
+    };
+    return h(
+      ".sheet",
+      h("h2", title),
+      consequence,
+      h(
+        "footer",
+        button("", { onclick: close, autofocus: "" }, "Keep it"),
+        button(".danger", { onclick: agree }, verb),
+      ),
+    );
+  });
+}
+
+function toast(message, tone = "good", hint = "") {
+  const holder = toasts.appendChild(document.createElement("div"));
+  patch(holder, [note(tone, h("p", prose(message)), hint && h("p.muted", prose(hint)))]);
+  if (toasts.children.length > MOST_TOASTS) toasts.firstChild.remove();
+  setTimeout(() => holder.remove(), 1000 * TOAST_SECONDS[tone]);
+}

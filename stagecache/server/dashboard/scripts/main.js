@@ -1,0 +1,125 @@
+// The page as a whole, and its start.
+
+const brand = () => h("h1.brand", icon("logo"), "stagecache");
+
+function setTheme(theme) {
+  if (theme) document.documentElement.dataset.theme = theme;
+  memory.set("theme", theme);
+}
+
+function switchTheme() {
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  setTheme((document.documentElement.dataset.theme ?? system) === "dark" ? "light" : "dark");
+}
+
+function signInView() {
+  const onsubmit = (event) => {
+    event.preventDefault();
+    const given = event.target.elements.token.value.trim();
+    const fromLink = /[?&]token=[^&#]*/.exec(given)?.[0];
+    useToken(fromLink ? new URLSearchParams(fromLink).get("token") : given);
+  };
+  const input = {
+    name: "token",
+    type: "password",
+    required: "",
+    autocomplete: "off",
+    autofocus: "",
+  };
+  return h(
+    "main.entrance",
+    { key: "entrance" },
+    brand(),
+    h(
+      "form.card.sheet",
+      { onsubmit },
+      h("h2", "Sign in"),
+      state.rejected &&
+        h(
+          "",
+          { role: "alert" },
+          note("warn", "That token is wrong, or has expired. Get a new link."),
+        ),
+      h("p.muted", "Run this on the daemon's machine, and open the link that it prints."),
+      h("code.command", "stagecache dashboard"),
+      field("Or paste the link or a token", h("input", input)),
+      button(".primary", { type: "submit" }, "Sign in"),
+    ),
+  );
+}
+
+function useToken(token) {
+  // Anything else cannot travel in a header, and would look like an outage.
+  if (token && !/^[ -~]+$/.test(token)) rejectToken();
+  else signIn(token);
+}
+
+function topBar() {
+  const { status, outage } = state;
+  const [tone, liveness] = outage
+    ? ["bad", "Offline"]
+    : status
+      ? ["good", "Live"]
+      : ["plain", "Connecting"];
+  const stage = { onclick: () => showStageForm(), "aria-label": "Stage a dataset" };
+  return h(
+    "header.top",
+    brand(),
+    h(`span.liveness.${tone}`, h("span.dot"), h("span.optional", liveness)),
+    h("span.gap"),
+    status?.system && h("span.muted.optional", status.user, status.admin && " (admin)"),
+    iconButton("theme", "Switch between light and dark", { onclick: switchTheme }),
+    iconButton("leave", "Sign out", { onclick: () => signIn(null) }),
+    status &&
+      button(".primary", stage, icon("plus"), h("span", "Stage", h("span.optional", " a dataset"))),
+  );
+}
+
+function outageNote() {
+  const since = state.heard && `What you see is from ${state.heard.toLocaleTimeString()}. `;
+  return h(
+    "",
+    { role: "alert" },
+    note(
+      "bad",
+      h("p", h("strong", state.outage.message), " ", since, "This page keeps trying."),
+      h(
+        "p.muted",
+        prose("If it has moved to another port, `stagecache dashboard` prints the new link."),
+      ),
+    ),
+  );
+}
+
+function colophon() {
+  const { release, pid, root, stagings } = state.status;
+  const parts = [`stagecache ${release}`, stagings[0]?.node, `pid ${pid}`, root];
+  return h("footer.colophon.muted", parts.filter(Boolean).join(" · "));
+}
+
+function dashboardView() {
+  const cards = state.status && [
+    h(".gauges", diskCard(), throughputCard()),
+    failuresCard(),
+    stagingsCard(),
+    datasetsCard(),
+    mirrorsCard(),
+  ];
+  const main = { tabindex: -1, class: state.outage && "outdated" };
+  return [
+    topBar(),
+    h("main", main, state.outage && outageNote(), cards),
+    state.status && colophon(),
+  ];
+}
+
+function render() {
+  const restoreFocus = noteFocus();
+  patch(document.getElementById("page"), [state.token ? dashboardView() : signInView()]);
+  for (const dialog of [...dialogs]) dialog.draw();
+  restoreFocus();
+}
+
+document.addEventListener("visibilitychange", poll);
+setTheme(memory.get("theme"));
+useToken(takeToken());

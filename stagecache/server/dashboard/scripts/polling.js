@@ -1,0 +1,91 @@
+// Keeping the state fresh. Only the status is cheap, so it tells when the rest is worth asking for.
+
+const PAUSE = { busy: 1000, idle: 2000, outage: 3000, mirrors: 5000, datasets: 30000 };
+const PATIENCE = 20000;
+const REST_PER_LISTING = 20; // So that listing datasets takes a twentieth of the daemon's time.
+const MOST_FAILURES = 50;
+
+const polling = { timer: null, round: null, mirrorsAt: 0, listing: null, ended: new Set() };
+
+function signIn(token) {
+  Object.assign(state, nothingKnown(), { token, rejected: false });
+  Object.assign(polling, { mirrorsAt: 0, listing: null, ended: new Set() });
+  memory.set("token", token);
+  closeDialogs();
+  render();
+  poll();
+}
+
+function rejectToken() {
+  signIn(null);
+  state.rejected = true;
+  render();
+}
+
+/** Drops the round under way, whose answers may predate what the user has just done. */
+async function poll() {
+  clearTimeout(polling.timer);
+  polling.round?.abort();
+  if (!state.token || document.hidden) return;
+  const round = (polling.round = new AbortController());
+  const get = (route) =>
+    call("GET", route, { signal: AbortSignal.any([round.signal, AbortSignal.timeout(PATIENCE)]) });
+  try {
+    await refresh(get);
+  } catch (error) {
+    if (round.signal.aborted) return;
+    if (!(error instanceof Refusal)) throw error;
+    if (error.status === 401) return rejectToken();
+    state.outage = error;
+    polling.listing = null;
+  }
+  render();
+  const pace = state.outage ? "outage" : running().length ? "busy" : "idle";
+  polling.timer = setTimeout(poll, PAUSE[pace]);
+}
+
+async function refresh(get) {
+  const status = await get("status");
+  Object.assign(state, { status, outage: null, heard: new Date() });
+  meter.record(status.stagings, Date.now() / 1000);
+  noteFailures(status.stagings);
+  if (Date.now() - polling.mirrorsAt > PAUSE.mirrors) {
+    state.mirrors = (await get("mirrors")).mirrors;
+    polling.mirrorsAt = Date.now();
+  }
+  const [last, began, signs] = [polling.listing, Date.now(), signsOfChange()];
+  if (last && began - last.at < (signs === last.signs ? PAUSE.datasets : last.rest)) return;
+  render();
+  state.datasets = (await get("datasets")).datasets;
+  const rest = Math.min(PAUSE.datasets, REST_PER_LISTING * (Date.now() - began));
+  polling.listing = { at: Date.now(), rest, signs };
+}
+
+function signsOfChange() {
+  const ready = state.status.stagings.filter((staging) => staging.state === "ready");
+  const used = running().length ? null : state.status.usage.used;
+  return String([used, ready.map((each) => each.id), state.mirrors.map((each) => each.version)]);
+}
+
+/** The status has only the latest stagings, and a failure must outlast them. */
+function noteFailures(stagings) {
+  const { failures } = state;
+  const ended = stagings.filter(hasEnded).reverse();
+  const dismissed = memory.get("dismissed") ?? [];
+  for (const staging of ended) {
+    if (polling.ended.has(staging.id) || staging.state === "cancelled") continue;
+    const times = (failures.get(staging.source)?.times ?? 0) + 1;
+    failures.delete(staging.source);
+    if (staging.error && !dismissed.includes(staging.id)) {
+      failures.set(staging.source, { ...staging, times });
+    }
+  }
+  for (const source of [...failures.keys()].slice(0, -MOST_FAILURES)) failures.delete(source);
+  polling.ended = new Set(ended.map((staging) => staging.id));
+}
+
+function dismissFailure(failure) {
+  state.failures.delete(failure.source);
+  memory.set("dismissed", [...(memory.get("dismissed") ?? []).slice(-MOST_FAILURES), failure.id]);
+  render();
+}

@@ -1,0 +1,24 @@
+// What the page knows, and what follows from it.
+
+const nothingKnown = () => ({
+  status: null,
+  datasets: null,
+  mirrors: [],
+  failures: new Map(), // The latest of each source.
+  outage: null,
+  heard: null,
+  working: new Set(), // "verify ID" and the like, while the daemon is at it.
+  verifications: new Map(),
+});
+
+const state = { token: null, rejected: false, ...nothingKnown() };
+
+const hasEnded = (staging) => ["ready", "failed", "cancelled"].includes(staging.state);
+const running = () => state.status.stagings.filter((staging) => !hasEnded(staging));
+const leasesOf = (dataset) => dataset.versions.flatMap((version) => version.leases);
+const pinsOf = (dataset) => leasesOf(dataset).filter((lease) => lease.kind === "pin");
+const datasetOf = (id) => state.datasets?.find((dataset) => dataset.id === id);
+
+// The daemon decides; this only spares the user a refusal.
+const isAdmin = () => state.status.admin;
+const actsFor = (user) => isAdmin() || user === state.status.user;
