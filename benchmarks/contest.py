@@ -1,55 +1,77 @@
 """Running the tools in turn, under equal conditions."""
 
 import logging
+import os
 import tempfile
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.origin import Origin
-from benchmarks.programs import SEARCH_PATH
-from benchmarks.tools import Tool
+from benchmarks.environments import Env, at_home
+from benchmarks.results import Run
 from benchmarks.trees import check_copy, empty_large_files
-from benchmarks.upload import Dataset
-from benchmarks.usage import Usage
+
+SETTLE_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Run:
-    usage: Usage
-    cache_misses: int
+class Copy:
+    tree: Path
+    figures: Run
 
 
-def compete(
-    tools: Mapping[str, Tool], dataset: Dataset, origin: Origin, rounds: int, scratch: Path
-) -> dict[str, list[Run]]:
-    # The cache is keyed on the request, and each tool words its requests in its own way.
-    for name, tool in tools.items():
-        log.info("%s: warming the origin for %s", dataset.url, name)
-        run_once(tool, dataset, origin, scratch)
+@dataclass(frozen=True)
+class Dataset:
+    url: str
+    digests: Mapping[str, str]
 
-    return in_turn([*tools], rounds, lambda name: run_once(tools[name], dataset, origin, scratch))
+    def subfolder(self, name: str) -> "Dataset":
+        start = f"{name}/"
+        inside = {
+            path.removeprefix(start): digest
+            for path, digest in self.digests.items()
+            if path.startswith(start)
+        }
+        return Dataset(f"{self.url}/{name}", inside)
 
 
-def in_turn(names: list[str], rounds: int, once: Callable[[str], Run]) -> dict[str, list[Run]]:
+# Takes the source, an empty folder, and the whole environment to run in.
+Tool = Callable[[str, Path, Env], Copy]
+
+
+def settle() -> None:
+    """Finish earlier writes, so that no run pays for them."""
+    os.sync()
+    time.sleep(SETTLE_SECONDS)
+
+
+def new_home(scratch: Path, origin: Env) -> tuple[Path, Env]:
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    return folder, at_home(folder, origin)
+
+
+def in_turn(names: Iterable[str], rounds: int, once: Callable[[str], Run]) -> dict[str, list[Run]]:
     """Each round begins with another tool."""
     runs: dict[str, list[Run]] = {name: [] for name in names}
-    for number in range(rounds):
-        first = number % len(names)
-        for name in names[first:] + names[:first]:
+    order = [*runs]
+    for _ in range(rounds):
+        for name in order:
             runs[name].append(once(name))
-            log.info("%s took %.2f s", name, runs[name][-1].usage.wall_seconds)
+            log.info("  %s took %.2f s", name, runs[name][-1]["wall"])
+        order = order[1:] + order[:1]
     return runs
 
 
-def run_once(tool: Tool, dataset: Dataset, origin: Origin, scratch: Path) -> Run:
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    # Nothing is inherited, so that the user's own profiles, proxies and settings play no part.
-    env = {**origin.env, "PATH": SEARCH_PATH, "HOME": str(folder), "LANG": "C.UTF-8"}
-    misses_before = origin.nginx.misses()
-    copy = tool(dataset.url, folder, env)
+def checked_copy(tool: Tool, dataset: Dataset, scratch: Path, origin: Env) -> Run:
+    copy = tool(dataset.url, *new_home(scratch, origin))
     check_copy(copy.tree, dataset.digests)
-    empty_large_files(folder)
-    return Run(copy.usage, origin.nginx.misses() - misses_before)
+    empty_large_files(copy.tree)
+    return copy.figures
+
+
+def scaled(figures: Run, factor: float) -> Run:
+    """From a subset to the whole."""
+    return {name: value * (1 if name == "memory" else factor) for name, value in figures.items()}

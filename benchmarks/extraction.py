@@ -1,32 +1,23 @@
 """Time staging a local zip with --extract against `cp` and then `unzip -q`."""
 
 import argparse
-import tempfile
-from collections.abc import Mapping
+import functools
 from pathlib import Path
 
-from benchmarks.contest import Run, in_turn
-from benchmarks.programs import SEARCH_PATH, run, run_main
-from benchmarks.report import report
-from benchmarks.tools import OURS, Copy, settle, staged
-from benchmarks.trees import check_copy, digests, temporary_folder
-from benchmarks.usage import measure
+from benchmarks.contest import Copy, Dataset, Tool, checked_copy, in_turn
+from benchmarks.environments import Env, at_home
+from benchmarks.programs import run, run_main
+from benchmarks.results import OURS, Result
+from benchmarks.tables import section
+from benchmarks.tools import stagecache, timed
+from benchmarks.trees import digests, temporary_folder
 from benchmarks.workloads import GivenFiles
 
 
-def stagecache(archive: str, folder: Path, env: Mapping[str, str]) -> Copy:
-    return staged(archive, folder, env, "--extract")[0]
-
-
-def unzip(archive: str, folder: Path, env: Mapping[str, str], sync: bool = False) -> Copy:
-    def unpack() -> None:
-        run("cp", archive, folder / "copy.zip", env=env)
-        run("unzip", "-q", folder / "copy.zip", "-d", folder / "tree", env=env)
-        if sync:
-            run("sync", env=env)
-
-    settle()
-    return Copy(folder / "tree", measure(unpack))
+def unzip(archive: str, folder: Path, env: Env, sync: bool) -> Copy:
+    copy, tree = folder / "copy.zip", folder / "tree"
+    unpack = ["unzip", "-q", str(copy), "-d", str(tree)]
+    return Copy(tree, timed(["cp", archive, copy], unpack, env=env, sync=sync))
 
 
 def main() -> None:
@@ -34,25 +25,20 @@ def main() -> None:
     parser.add_argument("--cifar", type=Path, required=True, help="a folder or a tar archive")
     parser.add_argument("--runs", type=int, default=3, help="timed runs of each (default: 3)")
     args = parser.parse_args()
-    tools = {
-        OURS: stagecache,
-        "cp, unzip": unzip,
-        "cp, unzip, sync": lambda *where: unzip(*where, sync=True),
+    tools: dict[str, Tool] = {
+        OURS: functools.partial(stagecache, flags=["--extract"]),
+        "cp, unzip": functools.partial(unzip, sync=False),
+        "cp, unzip, sync": functools.partial(unzip, sync=True),
     }
     with temporary_folder(Path("/var/tmp")) as scratch:
         (scratch / "files").mkdir()
         files, archive = GivenFiles(args.cifar).provide(scratch / "files"), scratch / "data.zip"
-        env = {"PATH": SEARCH_PATH, "HOME": str(scratch), "LANG": "C.UTF-8"}
-        run("sh", "-c", 'cd "$0" && zip -qr "$1" .', files, archive, env=env)
-        original = digests(files)
-
-        def once(name: str) -> Run:
-            copy = tools[name](str(archive), Path(tempfile.mkdtemp(dir=scratch)), env)
-            check_copy(copy.tree, original)
-            return Run(copy.usage, 0)
-
-        heading = f"A zip of {len(original):,} files, median (range) of {args.runs}"
-        print(report(heading, in_turn([*tools], args.runs, once)))
+        run("sh", "-c", 'cd "$0" && zip -qr "$1" .', files, archive, env=at_home(scratch, {}))
+        zipped = Dataset(str(archive), digests(files))
+        rows = in_turn(
+            tools, args.runs, lambda name: checked_copy(tools[name], zipped, scratch, {})
+        )
+        print(section(Result("extraction", f"A zip of {len(zipped.digests):,} files", rows)))
 
 
 if __name__ == "__main__":

@@ -4,11 +4,16 @@ MinIO alone would take most of a small machine's CPU, and the benchmark would me
 """
 
 import contextlib
+import functools
 import getpass
+import os
+import re
 import socket
 import string
 import subprocess
+from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -16,10 +21,12 @@ from urllib.parse import urlsplit
 import trustme
 
 from benchmarks import BenchmarkError
-from benchmarks.programs import find
-from tests.lab.parts import free_port, wait_until
+from benchmarks.programs import find, wait_for
+from benchmarks.trees import files_in
+from tests.lab.parts import free_port
 
 ECHO_MODULE = "/usr/lib/nginx/modules/ngx_http_echo_module.so"
+READERS = 4
 
 
 class ConfigTemplate(string.Template):
@@ -29,24 +36,68 @@ class ConfigTemplate(string.Template):
 @dataclass(frozen=True)
 class Nginx:
     url: str
-    authority: Path
-    miss_log: Path
+    folder: Path
+
+    @property
+    def authority(self) -> Path:
+        return self.folder / "authority.pem"
+
+    @property
+    def miss_log(self) -> Path:
+        return self.folder / "misses.log"
 
     def misses(self) -> int:
         """How many replies so far had to be read from MinIO."""
         return self.miss_log.read_bytes().count(b"\n")
 
+    def reads(self) -> int:
+        """How many GET requests for objects there have been, if they are counted."""
+        return (self.folder / "reads.log").read_bytes().count(b"\n")
+
+    def load_into_memory(self, bucket: str) -> None:
+        """Or the first tool would wait for the origin's disk."""
+        paths = _cached_replies(self.folder / "cache")[bucket]
+        with ThreadPoolExecutor(READERS) as threads:
+            list(threads.map(_read_through, (paths[n::READERS] for n in range(READERS))))
+
+
+@functools.cache
+def _cached_replies(cache: Path) -> dict[str, list[str]]:
+    """By bucket. What is cached later is in memory anyway."""
+
+    def buckets_in(folder: Path) -> list[tuple[str, str]]:
+        found = []
+        for _, path in files_in(folder):
+            with open(path, "rb", buffering=0) as file:
+                if key := re.search(rb"\nKEY: \w+ /([\w.-]+)", file.read(1024)):
+                    found.append((key[1].decode(), path))
+        return found
+
+    replies = defaultdict(list)
+    with ThreadPoolExecutor(READERS) as threads:
+        for found in threads.map(buckets_in, cache.iterdir()):
+            for bucket, path in found:
+                replies[bucket].append(path)
+    return replies
+
+
+def _read_through(paths: list[str]) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        for path in paths:
+            with open(path, "rb", buffering=0) as file:
+                while os.sendfile(nowhere.fileno(), file.fileno(), None, 2**30):
+                    pass
+
 
 @contextlib.contextmanager
-def running_nginx(folder: Path, minio_url: str, latency_ms: int, tls: bool) -> Iterator[Nginx]:
+def running_nginx(
+    folder: Path, minio_url: str, latency_ms: int, tls: bool, count_reads: bool
+) -> Iterator[Nginx]:
     folder.mkdir(exist_ok=True)
     port = free_port()
-    nginx = Nginx(
-        url=f"{'https' if tls else 'http'}://127.0.0.1:{port}",
-        authority=folder / "authority.pem",
-        miss_log=folder / "misses.log",
-    )
+    nginx = Nginx(f"{'https' if tls else 'http'}://127.0.0.1:{port}", folder)
     nginx.miss_log.write_bytes(b"")
+    (folder / "reads.log").write_bytes(b"")
 
     authority = trustme.CA()
     authority.cert_pem.write_to_path(nginx.authority)
@@ -58,6 +109,7 @@ def running_nginx(folder: Path, minio_url: str, latency_ms: int, tls: bool) -> I
         user=getpass.getuser(),
         minio=urlsplit(minio_url).netloc,
         port=port,
+        count_reads="on" if count_reads else "off",
         ssl="ssl" if tls else "",
         delay="/_delay" if latency_ms else "off",
         delay_seconds=latency_ms / 1000,
@@ -68,7 +120,7 @@ def running_nginx(folder: Path, minio_url: str, latency_ms: int, tls: bool) -> I
     log = folder / "error.log"
     with log.open("wb") as errors, subprocess.Popen(command, stderr=errors) as process:
         try:
-            wait_until(lambda: process.poll() is not None or _listening(port), what="nginx")
+            wait_for(lambda: process.poll() is not None or _listening(port), what="nginx")
             if process.returncode is not None:
                 raise BenchmarkError(f"nginx did not start:\n{log.read_text()}")
             yield nginx

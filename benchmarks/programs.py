@@ -6,15 +6,17 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from benchmarks import BenchmarkError
 
+CHECKOUT = Path(__file__).parents[1]
 SEARCH_PATH = os.pathsep.join(
     [
         str(Path(sys.executable).parent),
-        str(Path(__file__).parents[1] / ".tools/bin"),
+        str(CHECKOUT / ".tools/bin"),
         os.environ.get("PATH", os.defpath),
         "/usr/sbin",
     ]
@@ -38,6 +40,16 @@ def run(name: str, *args: str | Path, env: Mapping[str, str]) -> str:
         output = (result.stdout + result.stderr)[-2000:]
         raise BenchmarkError(f"`{' '.join(command)}` exited with {result.returncode}:\n{output}")
     return result.stdout
+
+
+def wait_for(
+    condition: Callable[[], object], what: str, seconds: float = 60, every: float = 0.02
+) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() >= deadline:
+            raise BenchmarkError(f"Waited {seconds:g} s for {what} in vain.")
+        time.sleep(every)
 
 
 def run_main(main: Callable[[], None]) -> None:

@@ -1,51 +1,29 @@
-"""Results as Markdown."""
+"""All results as one Markdown page."""
 
-from collections.abc import Mapping, Sequence
-from statistics import median
+from benchmarks.costs import costs
+from benchmarks.results import Record
+from benchmarks.tables import section
+from benchmarks.targets import targets
 
-from benchmarks.contest import Run
-from benchmarks.tools import OURS, UNCHECKED
-
-
-def report(heading: str, runs_by_tool: Mapping[str, Sequence[Run]]) -> str:
-    lines = [
-        f"### {heading}",
-        "",
-        "| Tool | Wall time (s) | CPU time (s) | Peak memory (MB) |",
-        "|---|---|---|---|",
-    ]
-    for tool, runs in runs_by_tool.items():
-        wall = _spread([run.usage.wall_seconds for run in runs], ".2f")
-        cpu = _spread([run.usage.cpu_seconds for run in runs], ".2f")
-        memory = _spread([run.usage.peak_bytes / 1e6 for run in runs], ".0f")
-        lines.append(f"| {tool} | {wall} | {cpu} | {memory} |")
-    for note in [*_comparison(runs_by_tool), *_cache_warnings(runs_by_tool)]:
-        lines += ["", note]
-    return "\n".join(lines) + "\n"
+METHOD = """\
+Figures are the median and range of the runs. Tools in one table took turns in one run, and every
+tree was compared with the original. A peer's time includes `sync`. CPU time covers all of a tool's
+processes. Memory is the largest sum of their resident sizes, sampled every 50 ms, so shared pages
+count once for each process. Unless a table says otherwise, the origin is MinIO behind a warm nginx
+cache.
+"""
 
 
-def _spread(values: Sequence[float], style: str) -> str:
-    return f"{median(values):{style}} ({min(values):{style}}–{max(values):{style}})"
-
-
-def _comparison(runs_by_tool: Mapping[str, Sequence[Run]]) -> list[str]:
-    wall = {
-        tool: median(run.usage.wall_seconds for run in runs) for tool, runs in runs_by_tool.items()
-    }
-    ours, unchecked, notes = wall.pop(OURS, None), wall.pop(UNCHECKED, None), []
-    if ours and wall:
-        peer = min(wall, key=wall.__getitem__)
-        notes.append(
-            f"{OURS} ran at {wall[peer] / ours:.2f}× the speed of the fastest peer, {peer}."
-        )
-    if ours and unchecked:
-        notes.append(f"The quick check changed its time by {ours / unchecked - 1:+.1%}.")
-    return notes
-
-
-def _cache_warnings(runs_by_tool: Mapping[str, Sequence[Run]]) -> list[str]:
-    return [
-        f"Warning: {misses} timed requests of {tool} missed the origin's cache, which slows them."
-        for tool, runs in runs_by_tool.items()
-        if (misses := sum(run.cache_misses for run in runs))
-    ]
+def report(record: Record) -> str:
+    warning = " These are toy sizes: the figures mean nothing." * record.smoke
+    return "\n".join(
+        [
+            "# Benchmark results\n",
+            f"{record.machine}, with the origin on the same machine.{warning}",
+            f"\n{METHOD}",
+            f"## Targets\n\n{targets(record)}",
+            f"## CPU cost\n\n{costs(record)}",
+            "## Measurements\n",
+            *(f"{section(each)}\nMeasured {each.measured}.\n" for each in record.results.values()),
+        ]
+    )

@@ -1,107 +1,83 @@
 """The contestants. Each copies a source into a new folder, and ends with the copy on disk."""
 
+import functools
 import json
-import os
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-import psutil
-
-from benchmarks import BenchmarkError
+from benchmarks.cache import cache_in
+from benchmarks.contest import Copy, Tool, settle
+from benchmarks.environments import Env, for_rclone, for_s5cmd
 from benchmarks.programs import run
-from benchmarks.usage import Usage, measure
+from benchmarks.results import OURS, UNCHECKED, Run
+from benchmarks.usage import measure
 
-SETTLE_SECONDS = 2
-S5CMD_TUNING = "--numworkers 512 --log error cp -c 16"
-RCLONE_TUNING = (
-    "--transfers 256 --checkers 64 --fast-list --s3-no-head-object --use-server-modtime"
-    " --no-check-dest --multi-thread-streams 8"
-)
+S5CMD = ["s5cmd", "--numworkers", "512", "--log", "error"]
+RCLONE_TUNING = ["--transfers", "256", "--checkers", "64", "--multi-thread-streams", "8"]
+RCLONE_S3_TUNING = ["--fast-list", "--s3-no-head-object", "--use-server-modtime"]
+MD5SUM = 'find "$0" -type f -print0 | xargs -0 -n 1 -P "$(nproc)" md5sum'
 
-
-@dataclass(frozen=True)
-class Copy:
-    tree: Path
-    usage: Usage
+Command = Sequence[str | Path]
 
 
-# Takes the source's URL, an empty folder, and the whole environment to run in.
-Tool = Callable[[str, Path, Mapping[str, str]], Copy]
-
-
-def settle() -> None:
-    """Finish earlier writes, so that no run pays for them."""
-    os.sync()
-    time.sleep(SETTLE_SECONDS)
-
-
-def staged(source: str, folder: Path, env: Mapping[str, str], *flags: str) -> tuple[Copy, dict]:
-    """With a running daemon that has no workers yet, and an empty cache."""
-    root = folder / "root"
-    env = {**env, "STAGECACHE_ROOT": str(root)}
-    staging = {}
-
-    def stage() -> None:
-        staging.update(json.loads(run("stagecache", "stage", source, *flags, "--json", env=env)))
-
-    run("stagecache", "status", env=env)
-    try:
-        daemon = psutil.Process(json.loads((root / "daemon.json").read_text())["pid"])
-        settle()
-        usage = measure(stage, daemons=[daemon])
-    finally:
-        run("stagecache", "stop", env=env)
-    return Copy(Path(staging["path"]), usage), staging
-
-
-def stagecache(source: str, folder: Path, env: Mapping[str, str], *flags: str) -> Copy:
-    copy, staging = staged(source, folder, env, *flags)
-    if staging["verified"].get("provider_checksum") != staging["files"]:
-        raise BenchmarkError(
-            f"stagecache did not check all {staging['files']} files against the provider's "
-            f"checksums: {staging['verified']}"
-        )
-    return copy
-
-
-def s5cmd(source: str, folder: Path, env: Mapping[str, str]) -> Copy:
-    tree = folder / "tree"
-    env = {**env, "S3_ENDPOINT_URL": env["AWS_ENDPOINT_URL"]}
-    return _copy_and_sync(["s5cmd", *S5CMD_TUNING.split(), f"{source}/*", f"{tree}/"], tree, env)
-
-
-def rclone(source: str, folder: Path, env: Mapping[str, str]) -> Copy:
-    tree = folder / "tree"
-    env = {
-        **env,
-        "RCLONE_S3_PROVIDER": "Minio",
-        "RCLONE_S3_ENV_AUTH": "true",
-        "RCLONE_S3_ENDPOINT": env["AWS_ENDPOINT_URL"],
-    }
-    # rclone refuses to start with AWS_CA_BUNDLE set.
-    if authority := env.pop("AWS_CA_BUNDLE", None):
-        env["RCLONE_CA_CERT"] = authority
-    remote = source.replace("s3://", ":s3:", 1)
-    return _copy_and_sync(["rclone", "copy", *RCLONE_TUNING.split(), remote, str(tree)], tree, env)
-
-
-def _copy_and_sync(command: list[str], tree: Path, env: Mapping[str, str]) -> Copy:
-    def copy() -> None:
-        run(*command, env=env)
-        run("sync", env=env)
+def timed(*commands: Command, env: Env, sync: bool = True) -> Run:
+    def work() -> None:
+        for program, *args in [*commands, ["sync"]] if sync else commands:
+            run(str(program), *args, env=env)
 
     settle()
-    return Copy(tree, measure(copy))
+    return measure(work)
 
 
-OURS = "stagecache"
-UNCHECKED = "stagecache-check-none"
-USUAL = [OURS, "s5cmd", "rclone"]
+def stagecache(
+    source: str, folder: Path, env: Env, flags: Sequence[str] = (), running: bool = True
+) -> Copy:
+    with cache_in(folder, env, running) as cache:
+        return cache.timed_stage(source, *flags)
+
+
+def s5cmd(source: str, folder: Path, env: Env, md5sum: bool = False) -> Copy:
+    tree = folder / "tree"
+    copy = [*S5CMD, "cp", "-c", "16", f"{source}/*", f"{tree}/"]
+    hashing = [["sh", "-c", MD5SUM, str(tree)]] if md5sum else []
+    return Copy(tree, timed(copy, *hashing, env=for_s5cmd(env)))
+
+
+def rclone_remote(source: str) -> str:
+    return source.replace("s3://", ":s3:", 1)
+
+
+def rclone(source: str, folder: Path, env: Env) -> Copy:
+    tree = folder / "tree"
+    # From a mount it would otherwise read each file twice, to compare the sums.
+    own = RCLONE_S3_TUNING if source.startswith("s3://") else ["--ignore-checksum", "--inplace"]
+    copy = ["rclone", "copy", *RCLONE_TUNING, *own, "--no-check-dest", rclone_remote(source)]
+    return Copy(tree, timed([*copy, tree], env=for_rclone(env)))
+
+
+def s3fs(source: str, folder: Path, env: Env) -> Copy:
+    """It times itself, since its imports must not be scaled up with its subset."""
+    tree, own = folder / "tree", {}
+
+    def get() -> None:
+        script = Path(__file__).with_name("s3fs_get.py")
+        own.update(json.loads(run(sys.executable, script, source, tree, env=env)))
+
+    settle()
+    return Copy(tree, measure(get) | own)
+
+
+def cp(source: str, folder: Path, env: Env) -> Copy:
+    return Copy(folder / "tree", timed(["cp", "-r", source, folder / "tree"], env=env))
+
+
 TOOLS: dict[str, Tool] = {
     OURS: stagecache,
-    UNCHECKED: lambda *where: stagecache(*where, "--check", "none"),
+    UNCHECKED: functools.partial(stagecache, flags=["--check", "none"]),
     "s5cmd": s5cmd,
+    "s5cmd+md5sum": functools.partial(s5cmd, md5sum=True),
     "rclone": rclone,
+    "s3fs": s3fs,
+    "cp": cp,
 }

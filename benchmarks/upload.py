@@ -5,10 +5,10 @@ import json
 import logging
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import BenchmarkError
+from benchmarks.contest import Dataset
 from benchmarks.programs import run
 from benchmarks.trees import digests, empty_large_files, files_in
 from benchmarks.workloads import Workload
@@ -20,25 +20,23 @@ PART_SIZE = 8 * 2**20  # As the AWS CLI and boto3 upload by default.
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Dataset:
-    url: str
-    digests: dict[str, str]
+def _record(workload: Workload, work: Path) -> Path:
+    return work / "uploaded" / f"{workload.bucket}.json"
 
 
-def ensure_uploaded(
-    bucket: str, workload: Workload, minio: Minio, work: Path, scratch: Path
-) -> Dataset:
-    record = work / "uploaded" / f"{bucket}.json"
-    if record.exists():
-        log.info("s3://%s: using the earlier upload in %s", bucket, work)
-    else:
+def is_uploaded(workload: Workload, work: Path) -> bool:
+    return _record(workload, work).exists()
+
+
+def ensure_uploaded(workload: Workload, minio: Minio, work: Path, scratch: Path) -> Dataset:
+    bucket, record = workload.bucket, _record(workload, work)
+    if not record.exists():
         made = Path(tempfile.mkdtemp(dir=scratch))
         original = workload.files.provide(made)
         original_digests = digests(original)
         if not original_digests:
             raise BenchmarkError(f"{original} holds no files.")
-        log.info("s3://%s: uploading %d files", bucket, len(original_digests))
+        log.info("  s3://%s: uploading %d files", bucket, len(original_digests))
         _upload(original, bucket, workload, minio)
         empty_large_files(made)
         record.parent.mkdir(exist_ok=True)
@@ -52,15 +50,14 @@ def _upload(folder: Path, bucket: str, workload: Workload, minio: Minio) -> None
         minio.make_bucket(bucket)
     minio.make_public(bucket)  # nginx passes on no signature.
     if workload.multipart:
-        for path in files_in(folder):
-            key = path.relative_to(folder).as_posix()
+        for key, path in files_in(folder):
             minio.put_parts(bucket, key, _parts(path), workload.part_checksum)
     else:
         options = ["--endpoint-url", minio.url, "--numworkers", "16", "--log", "error"]
         run("s5cmd", *options, "cp", f"{folder}/", f"s3://{bucket}/", env=minio.env | LOOPBACK_ONLY)
 
 
-def _parts(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
+def _parts(path: str) -> Iterator[bytes]:
+    with open(path, "rb") as file:
         while part := file.read(PART_SIZE):
             yield part

@@ -1,39 +1,96 @@
 """What a piece of work costs, over all the processes that take part in it."""
 
-import contextlib
-import itertools
+import os
 import resource
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from threading import Event
+from typing import NamedTuple
 
-import psutil
+from benchmarks.results import Run
 
 SAMPLE_SECONDS = 0.05
-# Looking for new processes reads all of /proc, so it is done less often than sampling them.
-SAMPLES_PER_SEARCH = 10
+TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 
 
-@dataclass(frozen=True)
-class Usage:
-    wall_seconds: float
-    cpu_seconds: float
-    peak_bytes: int
+class Sample(NamedTuple):
+    parent: int
+    own_cpu: float
+    # The kernel adds an ended process's time to its parent's, so no worker's share is lost.
+    ended_children_cpu: float
+    started: int
+    resident: int
 
 
-def measure(work: Callable[[], None], daemons: Sequence[psutil.Process] = ()) -> Usage:
-    """Count the processes that `work` runs and waits for, and `daemons` with their descendants."""
-    bystanders = set(_descendants([psutil.Process()]))
+def sample(pid: int) -> Sample | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            fields = file.read(1024).rpartition(b") ")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    user, system, children_user, children_system = map(int, fields[11:15])
+    return Sample(
+        parent=int(fields[1]),
+        own_cpu=(user + system) / TICKS_A_SECOND,
+        ended_children_cpu=(children_user + children_system) / TICKS_A_SECOND,
+        started=int(fields[19]),
+        resident=int(fields[21]) * resource.getpagesize(),
+    )
 
-    def participants() -> set[psutil.Process]:
-        started = set(_descendants([psutil.Process()])) - bystanders
-        return {*started, *daemons, *_descendants(daemons)}
 
-    done = Event()
+class Participants:
+    """The daemon, what this process starts from now on, and the descendants of both."""
+
+    def __init__(self, find_daemon: Callable[[], int | None]) -> None:
+        self._find_daemon = find_daemon
+        self.daemon: int | None = None
+        self._parents: dict[int, int] = {}
+        self._look_for_new()
+        self._bystanders = set(self._parents)
+        self.last_seen: dict[int, Sample] = {}
+
+    def _look_for_new(self) -> None:
+        pids = {int(name) for name in os.listdir("/proc") if name.isdecimal()}
+        for pid in self._parents.keys() - pids:
+            del self._parents[pid]
+        for pid in pids - self._parents.keys():
+            if found := sample(pid):
+                self._parents[pid] = found.parent
+
+    def samples(self) -> dict[int, Sample]:
+        self._look_for_new()
+        self.daemon = self.daemon or self._find_daemon()
+        me = os.getpid()
+        pids = {pid for pid, parent in self._parents.items() if parent == me} - self._bystanders
+        pids |= {self.daemon} if self.daemon else set()
+        while more := {pid for pid, parent in self._parents.items() if parent in pids} - pids:
+            pids |= more
+        found = {pid: each for pid in pids if (each := sample(pid))}
+        self.last_seen |= found
+        return found
+
+    def cpu(self) -> Run:
+        ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+        running = sum(each.own_cpu + each.ended_children_cpu for each in self.samples().values())
+        cpu = {"cpu": ended.ru_utime + ended.ru_stime + running}
+        if self.daemon in self.last_seen:
+            cpu["daemon_cpu"] = self.last_seen[self.daemon].own_cpu
+            workers = [
+                (each.started, pid, each.own_cpu)
+                for pid, each in self.last_seen.items()
+                if each.parent == self.daemon
+            ]
+            if workers:
+                cpu["lead_cpu"] = min(workers)[2]  # The first to be hired leads.
+        return cpu
+
+
+def measure(work: Callable[[], object], daemon: Callable[[], int | None] = lambda: None) -> Run:
+    """`daemon` gives the daemon's process id, once there is one."""
+    participants, done = Participants(daemon), Event()
+    before = participants.cpu()
     with ThreadPoolExecutor(1) as sampler:
-        cpu_before = _cpu_seconds(daemons)
         peak = sampler.submit(_peak_memory, participants, done)
         start = time.perf_counter()
         try:
@@ -41,40 +98,17 @@ def measure(work: Callable[[], None], daemons: Sequence[psutil.Process] = ()) ->
             wall = time.perf_counter() - start
         finally:
             done.set()
-        return Usage(wall, _cpu_seconds(daemons) - cpu_before, peak.result())
+    spent = {name: cpu - before.get(name, 0) for name, cpu in participants.cpu().items()}
+    return {"wall": wall, **spent, "memory": peak.result()}
 
 
-def _descendants(parents: Sequence[psutil.Process]) -> list[psutil.Process]:
-    return [child for parent in parents for child in parent.children(recursive=True)]
-
-
-def _cpu_seconds(daemons: Sequence[psutil.Process]) -> float:
-    """The kernel adds an ended process's time to its parent's, so no worker's share is lost."""
-    ended = resource.getrusage(resource.RUSAGE_CHILDREN)
-    total = ended.ru_utime + ended.ru_stime
-    for process in [*daemons, *_descendants(daemons)]:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            times = process.cpu_times()
-            total += times.user + times.system + times.children_user + times.children_system
-    return total
-
-
-def _peak_memory(participants: Callable[[], set[psutil.Process]], done: Event) -> int:
+def _peak_memory(participants: Participants, done: Event) -> int:
     """The largest sum of resident sizes. Pages that processes share count once for each."""
-    peak = 0
-    processes: set[psutil.Process] = set()
-    for sample in itertools.count():
+    peak, finished = 0, False
+    while not finished:
         finished = done.wait(SAMPLE_SECONDS)
-        if finished or sample % SAMPLES_PER_SEARCH == 0:
-            processes = participants()
-        peak = max(peak, sum(map(_resident_bytes, processes)))
-        if finished:
-            break
+        # Until it runs its program, a new process shows all of its parent's memory.
+        known = set(participants.last_seen)
+        samples = participants.samples()
+        peak = max(peak, sum(each.resident for pid, each in samples.items() if pid in known))
     return peak
-
-
-def _resident_bytes(process: psutil.Process) -> int:
-    try:
-        return process.memory_info().rss
-    except psutil.NoSuchProcess:
-        return 0

@@ -2,7 +2,7 @@
 
 import os
 import tarfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks import BenchmarkError
@@ -44,20 +44,41 @@ class GivenFiles:
 
 @dataclass(frozen=True)
 class Workload:
+    bucket: str
     title: str
     files: RandomFiles | GivenFiles
     multipart: bool = False
     part_checksum: str | None = None
+    peer: str = "s5cmd"
+    # The folder that stands for the whole, for each tool that would take minutes.
+    subsets: dict[str, str] = field(default_factory=dict)
 
 
-def workloads(cifar: Path | None = None) -> dict[str, Workload]:
-    """Each is stored in the bucket of its name."""
-    large = RandomFiles(2, 2**30)
+def workloads(cifar: Path | None = None, smoke: bool = False) -> dict[str, Workload]:
+    start = "smoke-" * smoke
+    small = RandomFiles(50, 1000) if smoke else GivenFiles(cifar)
+    medium = RandomFiles(20 if smoke else 5000, 110_000)
+    large = RandomFiles(2, 9 * 2**20 if smoke else 2**30)
     return {
-        "cifar": Workload("CIFAR-10 as JPEG files", GivenFiles(cifar)),
-        "medium": Workload("5,000 × 110 kB", RandomFiles(5000, 110_000)),
-        "large-crc": Workload(
-            "2 × 1 GiB with a CRC checksum", large, multipart=True, part_checksum="CRC32"
+        "cifar": Workload(
+            f"{start}cifar",
+            "CIFAR-10, 60,000 JPEG files",
+            small,
+            subsets={"rclone": "test", "s3fs": "test/cat"},
         ),
-        "large-etag": Workload("2 × 1 GiB with only a multipart ETag", large, multipart=True),
+        "medium": Workload(f"{start}medium", "5,000 × 110 kB", medium, subsets={"s3fs": "0000"}),
+        "large-crc": Workload(
+            f"{start}large-crc",
+            "2 × 1 GiB with a CRC checksum",
+            large,
+            multipart=True,
+            part_checksum="CRC32",
+        ),
+        "large-etag": Workload(
+            f"{start}large-etag",
+            "2 × 1 GiB with only a multipart ETag",
+            large,
+            multipart=True,
+            peer="s5cmd+md5sum",
+        ),
     }
