@@ -33,8 +33,7 @@ class Caller:
             )
 
 
-def the_daemon() -> Caller:
-    return Caller(os.geteuid(), admin=True)
+DAEMON = Caller(os.geteuid() if hasattr(os, "geteuid") else 0, admin=True)
 
 
 def includes(wider: Readers, narrower: Readers) -> bool:

@@ -2,49 +2,53 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
+from stagecache import layout
+from stagecache.allow_list import AllowList
+from stagecache.allow_rules import allow_list, parse_rules
 from stagecache.errors import invalid
 from stagecache.location import absolute_path
 from stagecache.mounts import file_system, is_network
 from stagecache.options import suggest
 from stagecache.remotes import Remote, parse_remotes
-from stagecache.units import parse_duration, parse_size
+from stagecache.setting_values import PARSERS, PATHS, Quota
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
+__all__ = ["Quota", "Settings", "load_daemon_settings", "load_settings", "own_root"]
 
-@dataclass(frozen=True)
-class Quota:
-    """A number of bytes, or a share of the disk."""
-
-    size: int | None = None
-    share: float = 1.0
-
-    def of(self, disk_size: int) -> int:
-        return int(disk_size * self.share) if self.size is None else self.size
+_Config = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
 class Settings:
     root: Path
     config: Path | None = None
-    max_size: Quota = Quota()
+    system: bool = False  # The root is the system daemon's.
+    user: bool = False  # The system daemon is declined.
+    max_size: Quota = field(default_factory=Quota)
     listen: tuple[str, int] = ("127.0.0.1", 0)
     token: str | None = field(default=None, repr=False)
+    token_file: Path | None = None
     url: str | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_ca: Path | None = None
+    allow_origins: tuple[str, ...] = ()
+    admin_group: int | None = None
+    allow: AllowList = field(default_factory=AllowList)
+    log_format: str = "text"
     workers: int | None = None
     contact_timeout: float = 10.0
     stall_timeout: float = 30.0
@@ -60,50 +64,106 @@ class Settings:
         return {name: repr(value) for name, value in limits.items() if value not in (None, Quota())}
 
 
-def load_settings(config: str | os.PathLike[str] | None = None, **flags: object) -> Settings:
-    path = _find_config(config or os.environ.get("STAGECACHE_CONFIG"))
+def load_settings(config: _Config = None, **flags: object) -> Settings:
+    """A client's."""
+    values, _ = _gather(_find_config(config, _users_config()), flags)
+    root = values.get("root")
+    if values.get("user"):
+        values.pop("url", None)
+        root = None if root and layout.is_system(root) else root
+    elif root or (root := layout.offered_root()):
+        values["system"] = "root" not in values or layout.is_system(root)
+    values["root"] = root or own_root(needed="url" not in values)
+    if "url" in values:
+        _read_token(values)
+    return Settings(**values)
+
+
+def load_daemon_settings(config: _Config = None, system: bool = False, **flags: object) -> Settings:
+    path = _find_config(config, layout.SYSTEM_CONFIG if system else _users_config())
+    values, rules = _gather(path, flags)
+    root = values["root"] = values.get("root") or (
+        layout.SYSTEM_ROOT.resolve() if system else own_root()
+    )
+    _read_token(values)
+    if ("tls_cert" in values) != ("tls_key" in values):
+        raise invalid("Only one of tls_cert and tls_key is set.", "Set both, or neither.")
+    if system:
+        private = [root, "/proc", layout.SYSTEM_CONFIG.parent, path]
+        private += [values.get("token_file"), values.get("tls_key")]
+        private += [remote.credentials_file for remote in values["remotes"].values()]
+        private += [os.environ.get("CREDENTIALS_DIRECTORY")]
+        values["allow"] = allow_list(rules, map(str, filter(None, private)))
+    elif rules or "admin_group" in values:
+        raise invalid(
+            "[[allow]] and admin_group are settings of the system daemon, and this is a user's.",
+            f"Run `stagecache serve --system`, or take them out of {path or 'the environment'}.",
+        )
+    elif layout.is_system(root):
+        raise invalid(
+            f"{root} is the system daemon's root.", "Add --system, or choose another root."
+        )
+    return Settings(system=system, **values)
+
+
+def _gather(path: Path | None, flags: dict[str, object]) -> tuple[dict[str, Any], list[Any]]:
     table = _read_config(path) if path else {}
-    values: dict[str, Any] = {"remotes": parse_remotes(table.pop("remotes", {}), path)}
+    remotes = parse_remotes(table.pop("remotes", {}), path)
+    values: dict[str, Any] = {"config": path, "remotes": remotes}
     values["mirrors"] = _mirrors(table.pop("mirrors", []), path)
-    given = {name: (value, f"{name} in {path}") for name, value in table.items()}
-    if path and isinstance(table.get("root"), str):
-        root = os.path.expanduser(os.path.expandvars(table["root"]))
-        if "://" not in root and root.strip():
-            root = os.path.join(path.parent, root)
-        given["root"] = (root, f"root in {path}")
-    for name in _PARSERS:
+    rules = parse_rules(table.pop("allow", []), remotes, path)
+    for name, parse in PARSERS.items():
         variable = f"STAGECACHE_{name.upper()}"
-        if os.environ.get(variable):
-            given[name] = (os.environ[variable], variable)
         if flags.get(name) is not None:
-            given[name] = (flags[name], f"--{name.replace('_', '-')}")
-    if path and given.get("root", ("", ""))[1] == f"root in {path}":
-        _expect_variables_set(str(table["root"]), path)
-    for name, (value, origin) in given.items():
+            value, origin = flags[name], f"--{name.replace('_', '-')}"
+        elif os.environ.get(variable):
+            value, origin = os.environ[variable], variable
+        elif path and name in table:
+            value, origin = table[name], f"{name} in {path}"
+            if name in PATHS and isinstance(value, str):
+                value = _beside(path, value, name)
+        else:
+            continue
         try:
-            values[name] = _PARSERS[name](value)
+            values[name] = parse(value)
         except ValueError as expected:
             shown = "that" if name in ("token", "url") else repr(value)
             raise invalid(f"{origin} cannot be {shown}.", f"Give {expected}.") from None
-    if "root" not in values:
-        values["root"] = _default_root(needed="url" not in values)
-    return Settings(config=path, **values)
+    return values, rules
 
 
-def _expect_variables_set(root: str, config: Path) -> None:
-    for name in re.findall(r"\$\{?(\w+)", root):
+def _beside(config: Path, text: str, setting: str) -> str:
+    for name in re.findall(r"\$\{?(\w+)", text):
         if not os.environ.get(name):
             raise invalid(
-                f"root in {config} uses ${name}, which is not set.",
-                "Set it, or name another folder with STAGECACHE_ROOT.",
+                f"{setting} in {config} uses ${name}, which is not set.",
+                f"Set it, or name another place with STAGECACHE_{setting.upper()}.",
             )
+    text = os.path.expanduser(os.path.expandvars(text))
+    return os.path.join(config.parent, text) if "://" not in text and text.strip() else text
 
 
-def _find_config(named: str | os.PathLike[str] | None) -> Path | None:
-    if named:
-        return Path(absolute_path(os.fspath(named)))
+def _read_token(values: dict[str, Any]) -> None:
+    if "token" in values or not (path := values.get("token_file")):
+        return
+    try:
+        values["token"] = PARSERS["token"](path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it holds no token"
+        raise invalid(
+            f"Cannot use the token_file {path}: {reason}.",
+            "Name a file that holds one line of ASCII text without spaces.",
+        ) from None
+
+
+def _users_config() -> Path:
     folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    usual = Path(folder, "stagecache", "config.toml")
+    return Path(folder, "stagecache", "config.toml")
+
+
+def _find_config(named: _Config, usual: Path) -> Path | None:
+    if named := named or os.environ.get("STAGECACHE_CONFIG"):
+        return Path(absolute_path(os.fspath(named)))
     return usual if os.path.exists(usual) else None
 
 
@@ -122,7 +182,7 @@ def _read_config(path: Path) -> dict[str, Any]:
             f"{path} is not valid TOML: {error}.", 'Text needs quotes, as in max_size = "500GB".'
         ) from None
     table = {name.replace("-", "_"): value for name, value in table.items()}
-    known = [*_PARSERS, "remotes", "mirrors"]
+    known = [*PARSERS, "remotes", "mirrors", "allow"]
     for name in table:
         if name not in known:
             raise invalid(f"There is no setting {name!r} (in {path}).", suggest(name, known))
@@ -135,7 +195,7 @@ def _mirrors(tables: object, config: Path | None) -> list[dict[str, Any]]:
     return tables
 
 
-def _default_root(needed: bool) -> Path:
+def own_root(needed: bool = True) -> Path:
     """A folder of this user's on a local disk."""
     at_home = platformdirs.user_cache_path("stagecache")
     scratch = [os.environ.get("SLURM_TMPDIR"), os.environ.get("TMPDIR"), "/var/tmp", "/tmp"]
@@ -156,80 +216,3 @@ def _can_own(root: Path) -> bool:
     if os.path.lexists(root):  # In a shared /tmp, someone else may have taken the name.
         return root.lstat().st_uid == os.getuid()
     return os.access(next(p for p in root.parents if os.path.exists(p)), os.W_OK)
-
-
-def _root(value: object) -> Path:
-    if not isinstance(value, str) or not value.strip() or "://" in value or "\0" in value:
-        raise ValueError("a folder on a local disk")
-    return Path(os.path.realpath(absolute_path(value)))
-
-
-def _quota(value: object) -> Quota:
-    share = re.fullmatch(r"(\d+(?:\.\d+)?)\s*%", str(value).strip())
-    try:
-        if share and 0 < float(share[1]) <= 100:
-            return Quota(share=float(share[1]) / 100)
-        if size := parse_size(value):
-            return Quota(size=size)
-    except ValueError:
-        pass
-    raise ValueError("a size such as 500GB, or a share of the disk such as 80%")
-
-
-def _address(value: object) -> tuple[str, int]:
-    match = re.fullmatch(r"(?:\[?(.*?)\]?:)?(\d{1,5})", str(value).strip())
-    if not match or int(match[2]) > 65535:
-        raise ValueError("HOST:PORT, such as 127.0.0.1:8750")
-    return match[1] or "127.0.0.1", int(match[2])
-
-
-def _token(value: object) -> str:
-    if not isinstance(value, str) or not re.fullmatch("[!-~]+", value.strip()):
-        raise ValueError("ASCII text without spaces")
-    return value.strip()
-
-
-def _url(value: object) -> str:
-    url = str(value).strip().rstrip("/")
-    url = url if "://" in url else f"http://{url}"
-    match = re.fullmatch(r"https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::(\d+))?(/[!-~]*)?", url)
-    if not match or int(match[1] or 0) > 65535:
-        raise ValueError("the daemon's address, such as http://127.0.0.1:8750")
-    return url
-
-
-def _workers(value: object) -> int:
-    if not re.fullmatch(r"[1-9]\d{0,2}", str(value).strip()):
-        raise ValueError("a number of processes from 1 to 999")
-    return int(str(value))
-
-
-def _timeout(value: object) -> float:
-    if seconds := parse_duration(value):
-        return seconds
-    raise ValueError("a duration above zero")
-
-
-def _rate(value: object) -> int:
-    with contextlib.suppress(ValueError):
-        # "Mb" may well mean bits.
-        if not re.search("[a-zA-Z]b(/s)?$", text := str(value).strip()) and (
-            rate := parse_size(text.removesuffix("/s"))
-        ):
-            return rate
-    raise ValueError("bytes a second, such as 100MB/s")
-
-
-_PARSERS: dict[str, Callable[[object], object]] = {
-    "root": _root,
-    "max_size": _quota,
-    "listen": _address,
-    "token": _token,
-    "url": _url,
-    "workers": _workers,
-    "contact_timeout": _timeout,
-    "stall_timeout": _timeout,
-    "retry_for": _timeout,
-    "idle_exit": _timeout,
-    "bandwidth_limit": _rate,
-}

@@ -13,14 +13,39 @@ from stagecache.errors import invalid
 PROTOCOL = 1
 PROTOCOL_HEADER, RELEASE_HEADER = "stagecache-protocol", "stagecache-release"
 STOPPING = "The daemon is stopping."  # On which a client waits, and starts another.
+STOP_REFUSED = (
+    "No client stops the system daemon.",
+    "An admin can, with `systemctl stop stagecache` or SIGTERM.",
+)
 
 LOCK = "daemon.lock"
 SOCKET = "daemon.sock"
 INFO = "daemon.json"
 LOG = "daemon.log"
 TOKEN = "token"
+TICKET_KEY = "tickets.key"
+SYSTEM = "system-daemon"  # Marks a root whose daemon no client starts, or hands credentials.
+
+SYSTEM_CONFIG = Path("/etc/stagecache/config.toml")
+SYSTEM_ROOT = Path("/var/cache/stagecache")
 
 _LONGEST_SOCKET_PATH = 100
+
+
+def signpost() -> Path:
+    """A link to the system daemon's root."""
+    return Path(os.environ.get("STAGECACHE_RUNTIME_DIR") or "/run/stagecache", "root")
+
+
+def offered_root() -> Path | None:
+    try:
+        return Path(os.readlink(signpost()))
+    except OSError:
+        return None
+
+
+def is_system(root: Path) -> bool:
+    return os.path.exists(root / SYSTEM)
 
 
 @contextlib.contextmanager

@@ -70,10 +70,10 @@ def parse_location(source: object) -> Location:
             "The source is missing, or is no path or URL.",
             "Give a folder or file such as s3://bucket/train, gs://bucket/train or /mnt/nfs/train.",
         )
-    if len(source) > LONGEST_SOURCE:
+    if len(source.encode(errors="surrogateescape")) > LONGEST_SOURCE:
         raise StagecacheError(
             "limit_exceeded",
-            f"The source is longer than {LONGEST_SOURCE} characters.",
+            f"The source is longer than {LONGEST_SOURCE} bytes.",
             "Give one folder or file, and choose within it by include and exclude.",
         )
     try:

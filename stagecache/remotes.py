@@ -55,7 +55,7 @@ class Remote:
         return dict(_without_secrets(self.options, []))
 
     def secrets(self) -> list[str]:
-        hidden = [secret for secret in (self.secret_access_key, self.session_token) if secret]
+        hidden = [*filter(None, (self.secret_access_key, self.session_token, self.api_key))]
         _without_secrets(self.options, hidden)
         return hidden
 
@@ -91,7 +91,8 @@ def _parse(name: str, table: dict[str, Any], config: Path | None) -> Remote:
     known = ["type", *_KEYS.get(str(values["type"]), ["options"])]
     for key in values:
         if key not in known:
-            hint = suggest(key, known) if "type" in table else 'Set its type, as in type = "s3".'
+            typed = "type" in table or values["type"] in _KEYS
+            hint = suggest(key, known) if typed else 'Set its type, as in type = "s3".'
             raise invalid(f"{where} has no setting {key!r}.", hint)
     for key in ("credentials_file", "ca_bundle"):
         if config and isinstance(values.get(key), str):

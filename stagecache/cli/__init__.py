@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from stagecache._release import RELEASE
-from stagecache.cli import cache, daemon, mirrors, staging
+from stagecache.cli import cache, daemon, dashboard, doctor, mirrors, service, staging
 from stagecache.cli.output import print_json
 from stagecache.client.progress import say
 from stagecache.errors import StagecacheError, explain, invalid, to_info
@@ -28,7 +28,7 @@ def commands() -> None:
     """
 
 
-for module in (staging, cache, mirrors, daemon):
+for module in (staging, cache, mirrors, daemon, service, dashboard, doctor):
     for command in module.COMMANDS:
         commands.add_command(command)
 

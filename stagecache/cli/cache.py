@@ -18,7 +18,7 @@ from stagecache.client.manifests import files_of, in_order
 from stagecache.client.progress import say
 from stagecache.client.requesting import request_for
 from stagecache.errors import StagecacheError, invalid
-from stagecache.model import Dataset, Lease, Verification
+from stagecache.model import Dataset, Lease, Status, Verification
 from stagecache.units import count, format_size
 
 _MOST_FAULTS_SHOWN = 50
@@ -131,7 +131,7 @@ def pin(daemon: Daemon, target: str, as_json: bool) -> None:
 @json_flag
 @with_daemon
 def unpin(daemon: Daemon, target: str, as_json: bool) -> None:
-    """Remove the pins of TARGET."""
+    """Remove your pins of TARGET. An admin removes everyone's."""
     _change(daemon, "DELETE", f"{one_matching(daemon, target)}/pin", "Unpinned", as_json)
 
 
@@ -153,7 +153,13 @@ def evict(daemon: Daemon, target: str, as_json: bool) -> None:
 def _abandon(daemon: Daemon, source: str) -> bool:
     if not daemon.is_local:
         return False
-    return daemon.call_as_user(dict[str, int], "/abandon", request_for(source, {}))["abandoned"] > 0
+    try:
+        gone = daemon.call_as_user(dict[str, int], "/abandon", request_for(source, {}))
+    except StagecacheError as error:
+        if error.code == "not_allowed":  # A mistyped id, say, which counts as a local path.
+            return False
+        raise
+    return gone["abandoned"] > 0
 
 
 @click.command()
@@ -180,6 +186,10 @@ def _leases_meant(daemon: Daemon, target: str, every: bool) -> list[str]:
         raise
     leases = [lease for d in datasets for version in d.versions for lease in version.leases]
     timed = [lease for lease in leases if lease.id]
+    if not daemon.is_own:
+        me = daemon.call(Status, "GET", "/v1/status")
+        own = [lease for lease in timed if lease.holder == me.user]
+        timed = own if own and not (every and me.admin) else timed
     if len(timed) > 1 and not every:
         lines = "".join(f"\n  {lease}, on dataset {lease.dataset}" for lease in timed)
         raise invalid(
@@ -187,7 +197,7 @@ def _leases_meant(daemon: Daemon, target: str, every: bool) -> list[str]:
             "Give the id of one, or pass --all.",
         )
     for lease in leases:
-        if not lease.id:
+        if lease not in timed:
             say(f"Still held: {lease}.")
     return [lease.id or "" for lease in timed]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from urllib.parse import quote
 
@@ -9,8 +10,9 @@ import click
 
 from stagecache.cli.flags import json_flag, settings_flags, with_daemon
 from stagecache.cli.output import print_json, print_table, print_text
-from stagecache.client.daemon import Daemon, connect
+from stagecache.client.daemon import Daemon, expect_unix
 from stagecache.client.progress import say
+from stagecache.config import load_daemon_settings
 from stagecache.errors import explain, invalid
 from stagecache.model import Staging, Status
 from stagecache.units import format_size
@@ -21,7 +23,7 @@ from stagecache.units import format_size
 @json_flag
 @with_daemon
 def status(daemon: Daemon, name: str | None, as_json: bool) -> None:
-    """Show the daemon and its stagings, or one staging. Starts a daemon if none runs."""
+    """Show the daemon and its stagings, or one staging. Starts yours if none runs."""
     if name:
         staging = daemon.call(Staging, "GET", _route(name))
         return print_json(staging) if as_json else _print_stagings([staging], in_full=True)
@@ -29,28 +31,30 @@ def status(daemon: Daemon, name: str | None, as_json: bool) -> None:
     if as_json:
         return print_json(found)
     used, quota = format_size(found.usage.used), format_size(found.usage.quota)
-    print_text(f"stagecache {found.release}, pid {found.pid}, at {found.url}")
+    kind = f" (system daemon; you are {found.user}{', an admin' * found.admin})" * found.system
+    print_text(f"stagecache {found.release}{kind}, pid {found.pid}, at {found.url}")
     print_text(f"{found.root}: {used} used of {quota}")
     if unfinished := found.usage.unfinished:
         print_text(
             f"{format_size(unfinished)} of that is unfinished copies, which go first when room is "
             "needed; `stagecache evict SOURCE` deletes one."
         )
-    return _print_stagings(found.stagings, in_full=False) if found.stagings else None
+    return _print_stagings(found.stagings, False, found.system) if found.stagings else None
 
 
-def _print_stagings(stagings: list[Staging], in_full: bool) -> None:
+def _print_stagings(stagings: list[Staging], in_full: bool, shared: bool = False) -> None:
     rows: list[Sequence[str] | str] = []
     for staging in stagings:
         files = f"{staging.progress.files:,}/{staging.files:,}"
         size = f"{format_size(staging.progress.bytes)}/{format_size(staging.bytes)}"
-        rows.append((staging.id or "", staging.state, files, size, staging.source))
+        owner = [staging.owner or ""] * shared
+        rows.append((staging.id or "", *owner, staging.state, files, size, staging.source))
         if in_full or staging.state == "queued":
             rows += [staging.path] if staging.path else []
             rows += [f"Warning: {warning.message}" for warning in staging.warnings]
         if staging.error and (in_full or staging.state == "failed"):
             rows += [staging.error.message, *([staging.error.hint] if in_full else [])]
-    print_table(("ID", "STATE", "FILES", "SIZE", "SOURCE"), rows)
+    print_table(("ID", *["USER"] * shared, "STATE", "FILES", "SIZE", "SOURCE"), rows)
 
 
 @click.command()
@@ -78,16 +82,23 @@ def _route(name: str) -> str:
 @click.option("--listen", metavar="HOST:PORT", help="Default: a free port on 127.0.0.1.")
 @click.option("--max-size", metavar="SIZE", help="The quota, such as 500GB or 80%.")
 @click.option("--bandwidth-limit", metavar="RATE", help="For the whole node, such as 100MB/s.")
+@click.option("--system", is_flag=True, help="Serve all users, from the config's allow list.")
+@click.option("--user", is_flag=True, help="Serve yourself alone, as is the default.")
+@click.option("--log-format", type=click.Choice(["text", "json"]), help="Default: text.")
 @settings_flags
-def serve(config: str | None, **flags: str | None) -> None:
-    """Run the daemon in the foreground."""
-    settings = connect(config, **flags).settings
+def serve(config: str | None, system: bool, user: bool, **flags: str | None) -> None:
+    """Run the daemon in the foreground. SIGHUP has it reread its config."""
+    expect_unix()
+    if system and user:
+        raise invalid("A daemon is the system's or a user's.", "Drop --system or --user.")
+    read = functools.partial(load_daemon_settings, config, system, **flags)
+    settings = read()
 
     from stagecache.server import process
     from stagecache.store.disk import Disk
 
     try:
-        process.serve(settings, Disk())
+        process.serve(settings, Disk(), reread=read)
     except OSError as error:
         raise explain(error) from None
 

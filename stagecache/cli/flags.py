@@ -21,6 +21,7 @@ settings_flags = _together(
     click.option("--root", metavar="DIR", help="The cache folder."),
     click.option("--config", metavar="FILE", help="The config file."),
 )
+user_flag = click.option("--user", is_flag=True, help="Use your own daemon, not the system's.")
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 tree_flags = _together(
     click.option(
@@ -69,7 +70,7 @@ def with_daemon(command: Command) -> Command:
     """Pass the daemon that the settings name as the first argument."""
 
     @functools.wraps(command)
-    def connected(root: str | None, config: str | None, **flags: Any) -> Any:
-        return command(connect(config, root=root), **flags)
+    def connected(root: str | None, config: str | None, user: bool, **flags: Any) -> Any:
+        return command(connect(config, root=root, user=user or None), **flags)
 
-    return settings_flags(connected)
+    return settings_flags(user_flag(connected))

@@ -23,10 +23,13 @@ def matching(daemon: Daemon, target: str) -> dict[str, Dataset]:
     """By the id that routes take. A path or a version's id leaves only that version."""
     datasets = all_datasets(daemon)
     source = parse_location(absolute(target))
-    remotes = daemon.settings.remotes
+    remotes = {} if daemon.is_system else daemon.settings.remotes
     if found := {d.id: d for d in datasets if target == d.id or _is_of(d, source, remotes)}:
         return found
     path = os.path.realpath(source.url) if source.scheme == "file" else ""
+    # The system daemon may know a link only by where it leads.
+    if daemon.is_system and (found := {d.id: d for d in datasets if d.source == path}):
+        return found
     for dataset in datasets:
         for version in dataset.versions:
             if target == version.id or is_within(path, version.path):

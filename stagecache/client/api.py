@@ -32,7 +32,10 @@ class Staged:
     stale: bool
     warnings: list[Notice]
 
-    def __init__(self, staging: Staging, lease: JobLease | None, tree: str, root: Path) -> None:
+    def __init__(
+        self, staging: Staging, lease: JobLease | None, tree: str, way: dict[str, Any]
+    ) -> None:
+        """`way` is the settings that lead to its daemon."""
         self.path = Path(staging.path or "")
         self.source = staging.source
         self.dataset = staging.dataset or ""
@@ -40,7 +43,7 @@ class Staged:
         self.stale = staging.stale
         self.warnings = staging.warnings
         self._staging = staging
-        self._lease, self._tree, self._root = lease, tree, root
+        self._lease, self._tree, self._way = lease, tree, way
 
     def files(
         self,
@@ -51,7 +54,7 @@ class Staged:
     ) -> list[str]:
         """Absolute paths from the manifest, sorted or shuffled. `pattern` is gitignore-style."""
         top = self.path.parent if self.path.is_file() else self.path
-        listed = files_of(connect(root=str(self._root)), self._tree, pattern)
+        listed = files_of(connect(**self._way), self._tree, pattern)
         return in_order((f"{top}/{file.path}" for file in listed), shuffle, seed)
 
     def release(self) -> None:
@@ -106,12 +109,13 @@ def stage(
     copy_to: Place = None,
     pack: Place = None,
     progress: bool = True,
+    user: bool = False,
     **unknown: object,
 ) -> Staged:
     """Stage a folder or a file, and hold it for this process. Raises StagecacheError.
 
-    `hold` adds a timed lease that outlives the process. The other options are those of the
-    command line: see `stagecache stage --help`.
+    `hold` adds a timed lease that outlives the process, and `user` declines the system daemon.
+    The other options are those of the command line: see `stagecache stage --help`.
     """
     options: dict[str, object] = {
         "include": include,
@@ -129,7 +133,8 @@ def stage(
     }
     options |= unknown  # It may hold known options, spelled with dashes.
     parse_options(options)
-    daemon = connect()
+    daemon = connect(user=user or None)
     obtainer = Obtainer(daemon, request_for(source, options), link, lock, copy_to, pack, progress)
     staging, lease = obtainer.obtain(for_job=True)
-    return Staged(staging, lease, obtainer.tree, daemon.settings.root)
+    way = {"root": str(daemon.settings.root), "user": daemon.settings.user}
+    return Staged(staging, lease, obtainer.tree, way)

@@ -1,12 +1,14 @@
-"""Calls to the daemon: over its socket, starting it if need be, or to STAGECACHE_URL."""
+"""Calls to the daemon: over its socket, starting a user's if need be, or to STAGECACHE_URL."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import http.client
 import json
 import os
 import socket
+import ssl
 import time
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +18,8 @@ import msgspec
 
 from stagecache import layout
 from stagecache._release import RELEASE
+from stagecache.callers import USE_YOUR_OWN, not_allowed
+from stagecache.client.progress import say
 from stagecache.config import Settings, load_settings
 from stagecache.credentials import Credentials
 from stagecache.errors import ErrorInfo, StagecacheError, from_info, invalid
@@ -26,16 +30,21 @@ _PATIENCE = 60.0  # For a daemon that starts, or restarts.
 _MOST_DEATHS_IN_A_ROW = 20
 _CONNECT_SECONDS = 10.0
 _RESPAWN_SECONDS = 1.0
+_QUIET_SECONDS = 3.0
 _ABSENT = (FileNotFoundError, NotADirectoryError, ConnectionRefusedError)
 
 
 def connect(config: str | None = None, **flags: object) -> Daemon:
+    expect_unix()
+    return Daemon(load_settings(config, **flags))
+
+
+def expect_unix() -> None:
     if os.name == "nt":
         raise invalid(
             "stagecache does not run on Windows itself.",
             "Use it inside WSL2: run `wsl --install`, then install stagecache there.",
         )
-    return Daemon(load_settings(config, **flags))
 
 
 class Daemon:
@@ -44,6 +53,8 @@ class Daemon:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.is_local = settings.url is None
+        self.is_system = self.is_local and settings.system
+        self.is_own = self.is_local and not settings.system  # It may be handed credentials.
         self._has_answered = False
 
     def call(self, kind: type[T], method: str, route: str, body: object = None) -> T:
@@ -53,7 +64,7 @@ class Daemon:
         if release is None:
             raise self._unavailable("What answers there is no stagecache daemon.")
         restart = f"The daemon is of release {release}, and this client of {RELEASE}: "
-        restart += "restart it with `stagecache stop`." if self.is_local else "upgrade the older."
+        restart += "restart it with `stagecache stop`." if self.is_own else "upgrade the older."
         if headers.get(layout.PROTOCOL_HEADER) != str(layout.PROTOCOL):
             message = "The daemon speaks another protocol than this client."
             raise StagecacheError("daemon_unavailable", message, restart, retryable=False)
@@ -70,12 +81,26 @@ class Daemon:
         raise error
 
     def call_as_user(self, kind: type[T], route: str, request: object = None, **more: object) -> T:
-        """POST with the caller's present credentials, if there is a socket to carry them."""
+        """POST with the caller's present credentials, if the daemon is the caller's own."""
         if not self.is_local:
             return self.call(kind, "POST", f"/v1{route}", request)
+        if self.is_system:
+            return self._call_system(kind, f"/private{route}", request or {}, more.get("id"))
         credentials = Credentials.of_this_process(self.settings.remotes)
         body = {"credentials": credentials, "request": request or {}, **more}
         return self.call(kind, "POST", f"/private{route}", body)
+
+    def _call_system(self, kind: type[T], route: str, request: Any, name: object) -> T:
+        try:
+            return self.call(kind, "POST", route, {"request": request, "id": name})
+        except StagecacheError as error:
+            # The daemon follows no link outside its allow list, but one may lead into it.
+            source = str(request.get("source"))
+            if error.code != "not_allowed" or not source.startswith("/"):
+                raise
+            if (real := os.path.realpath(source)) == source:
+                raise
+        return self.call(kind, "POST", route, {"request": request | {"source": real}, "id": name})
 
     def stop(self) -> bool:
         """Returns when it has ended; False if none was running."""
@@ -83,6 +108,8 @@ class Daemon:
 
         if not self.is_local:
             raise invalid("Only a local daemon can be stopped.", "Unset STAGECACHE_URL.")
+        if self.is_system:
+            raise not_allowed(*layout.STOP_REFUSED)
         root, deadline = self.settings.root, time.monotonic() + _PATIENCE
         if not is_running(root):
             return False
@@ -102,7 +129,8 @@ class Daemon:
     def _exchange_patiently(
         self, method: str, route: str, body: object
     ) -> tuple[http.client.HTTPMessage, bytes]:
-        deadline, deaths, next_start = None, 0, 0.0
+        since, deaths, next_start, has_said = None, 0, 0.0, not self.is_system
+        patience = self.settings.retry_for if self.is_system else _PATIENCE
         while True:
             try:
                 connection = self._open()
@@ -110,7 +138,7 @@ class Daemon:
                 reason = f"Cannot reach the daemon: {error.strerror or error}."
                 if not (isinstance(error, _ABSENT) if self.is_local else self._has_answered):
                     raise self._unavailable(reason) from None
-                if self.is_local and time.monotonic() > next_start:
+                if self.is_own and time.monotonic() > next_start:
                     from stagecache.client.starting import start_daemon
 
                     start_daemon(self.settings)
@@ -124,19 +152,31 @@ class Daemon:
                         return headers, text
                 except (OSError, http.client.HTTPException):
                     deaths += 1
-                    deadline = None
-            deadline = deadline or time.monotonic() + _PATIENCE
-            if deaths > _MOST_DEATHS_IN_A_ROW or time.monotonic() > deadline:
+                    since = None
+            since = since or time.monotonic()
+            if deaths > _MOST_DEATHS_IN_A_ROW or time.monotonic() - since > patience:
                 raise self._unavailable(reason)
-            time.sleep(0.02 if self.is_local else 0.25)
+            if not has_said and (has_said := time.monotonic() - since > _QUIET_SECONDS):
+                say("Waiting for the system daemon. With --user you would run one of your own.")
+            time.sleep(0.02 if self.is_own else 0.25)
 
     def _open(self) -> http.client.HTTPConnection:
         if self.settings.url:
             url = urlsplit(self.settings.url)
-            tls = url.scheme == "https"
-            kind = http.client.HTTPSConnection if tls else http.client.HTTPConnection
-            connection = kind(url.netloc, timeout=_CONNECT_SECONDS)
-            connection.connect()
+            connection = http.client.HTTPConnection(url.netloc, timeout=_CONNECT_SECONDS)
+            if url.scheme == "https":
+                connection = http.client.HTTPSConnection(
+                    url.netloc, timeout=_CONNECT_SECONDS, context=self._trust
+                )
+            try:
+                connection.connect()
+            except ssl.SSLCertVerificationError as error:
+                raise StagecacheError(
+                    "daemon_unavailable",
+                    f"The daemon's certificate is not trusted: {error.verify_message}.",
+                    "Set STAGECACHE_TLS_CA to the certificate of its CA, and use the name in it.",
+                    retryable=False,
+                ) from None
             connection.sock.settimeout(None)
             connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             return connection
@@ -146,16 +186,27 @@ class Daemon:
             connection.sock.settimeout(None)
             with layout.socket_address(self.settings.root) as address:
                 connection.sock.connect(address)
-            self._expect_own_socket()
+            if self.is_own:
+                self._expect_own_socket()
         except BaseException:
             connection.close()
             raise
         return connection
 
+    @functools.cached_property
+    def _trust(self) -> ssl.SSLContext:
+        try:
+            return ssl.create_default_context(cafile=self.settings.tls_ca)
+        except OSError:
+            raise invalid(
+                f"Cannot load CA certificates from {self.settings.tls_ca}.",
+                "Point tls_ca, or STAGECACHE_TLS_CA, at a PEM file that you can read.",
+            ) from None
+
     def _expect_own_socket(self) -> None:
         """Whoever listens there is about to be handed the caller's credentials."""
         owner = (self.settings.root / layout.SOCKET).stat().st_uid
-        if owner not in (os.geteuid(), 0):
+        if owner not in (os.geteuid(), 0) or layout.is_system(self.settings.root):
             raise StagecacheError(
                 "not_allowed",
                 f"The daemon of {self.settings.root} belongs to another user (uid {owner}).",
@@ -176,7 +227,9 @@ class Daemon:
             return reply.status, reply.headers, reply.read()
 
     def _unavailable(self, reason: str) -> StagecacheError:
-        if self.is_local:
+        if self.is_system:
+            hint = f"Ask an admin to look at `systemctl status stagecache`. {USE_YOUR_OWN}"
+        elif self.is_local:
             log = self.settings.root / layout.LOG
             hint = f"Check that {self.settings.root} is yours, and read {log}."
             hint += " `stagecache serve` runs it in the foreground."

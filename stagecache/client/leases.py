@@ -8,6 +8,7 @@ import os
 import select
 import signal
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from stagecache.model import Lease, Staging
 
 SHORT_HOLD = 120
 _RENEW_SECONDS = 10
+_TRIES_TO_LOCK = 200  # The daemon locks a tree for a moment, to see whether it is held.
 # Shell scripts take descriptors 3 to 9 for themselves.
 _FIRST_DESCRIPTOR = 100
 
@@ -30,7 +32,10 @@ class JobLease(Protocol):
 
 
 class ProcessLease:
-    """A shared flock on the tree. Raises FileNotFoundError if the tree is gone."""
+    """A shared flock on the tree.
+
+    Raises FileNotFoundError if the tree is gone, and BlockingIOError if another keeps it locked.
+    """
 
     def __init__(self, path: str) -> None:
         import fcntl
@@ -38,7 +43,14 @@ class ProcessLease:
         folder = path if os.path.isdir(path) else os.path.dirname(path)
         self._descriptor: int | None = _out_of_the_way(os.open(folder, os.O_RDONLY))
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+            for tries_left in reversed(range(_TRIES_TO_LOCK)):
+                try:
+                    fcntl.flock(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if not tries_left:
+                        raise
+                    time.sleep(0.01)
             if not os.path.samestat(os.fstat(self._descriptor), os.stat(folder)):
                 raise FileNotFoundError(folder)
         except BaseException:
@@ -57,7 +69,7 @@ class ProcessLease:
 
 
 class RenewedLease:
-    """A short timed lease, for a client that reaches the daemon only over TCP."""
+    """A short timed lease, for a client that can take no flock, as over TCP."""
 
     def __init__(self, daemon: Daemon, request: Mapping[str, Any], staging: Staging) -> None:
         self._daemon = daemon

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stagecache.callers import not_allowed
 from stagecache.client import colab, placing
 from stagecache.client.advice import PackAdvice
 from stagecache.client.daemon import Daemon
@@ -116,28 +117,39 @@ class Obtainer:
         timed = parse_options({"hold": self.request.get("hold", usual)}).hold > 0
         brief = self.request | {"hold": SHORT_HOLD}
         if not self.daemon.is_local:
-            staging = self._follow(brief)
-            renewed = RenewedLease(self.daemon, self.request, staging)
-            staging.lease = None
-            if timed:
-                again = self.request | {"version": staging.version}
-                staging.lease = follow(self.daemon, again, lambda _: None).lease
-            return staging, renewed
+            return self._hold_by_renewing(timed)
         for _ in range(_MOST_VANISHINGS):
             staging = self._follow(self.request if timed else brief)
             # If this process was suspended for long, the timed lease may have run out.
-            with contextlib.suppress(FileNotFoundError):
+            try:
                 lease = ProcessLease(staging.path or "")
-                if staging.lease and not timed:
+            except FileNotFoundError:
+                continue
+            except (BlockingIOError, PermissionError) as error:
+                if staging.lease:
                     give_up(self.daemon, staging.lease.id)
-                    staging.lease = None
-                return staging, lease
+                if isinstance(error, PermissionError):
+                    raise _closed(staging.path) from None
+                return self._hold_by_renewing(timed)  # Another reader has locked it for itself.
+            if staging.lease and not timed:
+                give_up(self.daemon, staging.lease.id)
+                staging.lease = None
+            return staging, lease
         raise _out_of_sight(staging.path)
+
+    def _hold_by_renewing(self, timed: bool) -> tuple[Staging, JobLease]:
+        staging = self._follow(self.request | {"hold": SHORT_HOLD})
+        renewed = RenewedLease(self.daemon, self.request, staging)
+        staging.lease = None
+        if timed:
+            again = self.request | {"version": staging.version}
+            staging.lease = follow(self.daemon, again, lambda _: None).lease
+        return staging, renewed
 
     def _follow(self, request: dict[str, Any]) -> Staging:
         if self._packer:
             request = request | {"pack": self._packer.location.url}
-        for may_sign_in in (self.daemon.is_local, False):
+        for may_sign_in in (self.daemon.is_own, False):
             with contextlib.closing(ProgressDisplay()) as display:
                 staging = self.staging = follow(self.daemon, request, self._shown_by(display))
             if not (may_sign_in and colab.signed_in_for(staging)):
@@ -169,6 +181,13 @@ def _out_of_sight(path: str | None) -> StagecacheError:
         f"The daemon has staged {path}, but this process cannot see it.",
         "In a container, mount the cache root at the path that it has for the daemon.",
         retryable=False,
+    )
+
+
+def _closed(path: str | None) -> StagecacheError:
+    return not_allowed(
+        f"The daemon has staged {path}, but this process may not read it.",
+        "Even an admin must be in a source's group, and able to enter the folders above the root.",
     )
 
 

@@ -17,6 +17,7 @@ from stagecache.client import placing
 from stagecache.client.daemon import Daemon
 from stagecache.client.destinations import explaining, open_destination
 from stagecache.client.shards import FileChanged, PackWriter
+from stagecache.config import own_root
 from stagecache.credentials import Credentials
 from stagecache.drive_links import mount_path_for
 from stagecache.errors import StagecacheError, invalid
@@ -47,7 +48,7 @@ class Packed:
 
 
 class Packer:
-    """Of the processes on one node that pack to one place, one writes at a time."""
+    """Of a user's processes on one node that pack to one place, one writes at a time."""
 
     def __init__(self, daemon: Daemon, request: dict[str, Any], dest: object) -> None:
         if not daemon.is_local:
@@ -101,7 +102,9 @@ class Packer:
 
     def follow(self, staging: Staging) -> None:
         self._staging = staging.id
-        if self._thread.ident is None and self._writer.other_options is None:
+        # The system daemon shows its files only once the tree is complete.
+        is_possible = self._daemon.is_own and self._writer.other_options is None
+        if is_possible and self._thread.ident is None:
             self._thread.start()
 
     def complete(self, staging: Staging, tree_folder: str) -> Packed:
@@ -157,7 +160,9 @@ class Packer:
 
         if self._lock is None:
             name = f"pack-{blake3(os.fsencode(self.location.name)).hexdigest(8)}.lock"
-            lock = os.open(self._daemon.settings.root / name, os.O_RDWR | os.O_CREAT, 0o600)
+            folder = self._daemon.settings.root if self._daemon.is_own else own_root()
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            lock = os.open(folder / name, os.O_RDWR | os.O_CREAT, 0o600)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             except BlockingIOError:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import os
 from itertools import islice
+from weakref import WeakKeyDictionary
 
+from stagecache.callers import DAEMON, Caller
 from stagecache.credentials import Credentials
 from stagecache.engine.job import Job
 from stagecache.engine.jobs import Jobs
@@ -28,28 +29,34 @@ from stagecache.model import (
 )
 from stagecache.naming import have_one_source
 from stagecache.options import parse_options
-from stagecache.store.holds import Hold
+from stagecache.store.bad_files import bad_files
+from stagecache.store.holds import Hold, Processes
 from stagecache.store.manifest import Tree
 from stagecache.store.shelf import describe
 from stagecache.store.usage import families
 
 
 class Datasets:
-    """Each `name` is a dataset's id, or the id of one of its versions."""
+    """Each `name` is a dataset's id, or the id of one of its versions.
+
+    To a caller who may not read a tree, it does not exist.
+    """
 
     def __init__(self, resources: Resources, jobs: Jobs) -> None:
         self._resources, self._shelf, self._jobs = resources, resources.shelf, jobs
+        self._bad_files: WeakKeyDictionary[Tree, tuple[str, list[Fault]]] = WeakKeyDictionary()
 
-    def all(self) -> list[Dataset]:
-        return [self._describe(trees) for trees in self._shelf.datasets().values()]
+    def all(self, caller: Caller = DAEMON) -> list[Dataset]:
+        processes, datasets = Processes(), self._shelf.datasets().values()
+        return [self._describe(d, processes) for d in datasets if self._shows(d[0], caller)]
 
-    def get(self, name: str) -> Dataset:
-        return self._describe(self._trees(name))
+    def get(self, name: str, caller: Caller) -> Dataset:
+        return self._describe(self._trees(name, caller), Processes())
 
-    def files(self, name: str, cursor: str | None, limit: int) -> FilePage:
+    def files(self, name: str, cursor: str | None, limit: int, caller: Caller) -> FilePage:
         """A cursor names its tree, so that a refresh between two pages mixes no versions."""
         tree_name, _, offset = (cursor or "").rpartition(".")
-        tree = self._trees(tree_name or name)[0]
+        tree = self._trees(tree_name or name, caller)[0]
         try:
             with open(tree.manifest, "rb") as lines:
                 # From the start of the records, since the header's length can change.
@@ -79,29 +86,37 @@ class Datasets:
             if isinstance(victim, str):
                 found = (None, None, self._shelf.workspace(victim).folder)
                 plan.evict.append(Victim(*found, cost.bytes))
-            else:
+            elif self._shows(victim, request.caller):
                 header = victim.header
                 plan.evict.append(Victim(header.source, header.version, victim.path, cost.bytes))
         return plan
 
-    async def pin(self, name: str) -> Dataset:
-        tree = self._trees(name)[0]
+    async def pin(self, name: str, caller: Caller) -> Dataset:
+        await self._pin(self._trees(name, caller)[0], caller.uid)
+        return self.get(name, caller)
+
+    async def _pin(self, tree: Tree, uid: int) -> None:
         with self._shelf.using(tree):
-            await asyncio.to_thread(self._shelf.holds.pin, tree.folder, os.getuid())
-        return self.get(name)
+            await asyncio.to_thread(self._shelf.holds.pin, tree.folder, uid)
 
-    def unpin(self, name: str) -> Dataset:
-        for tree in self._trees(name):
-            for hold in self._shelf.holds.on(tree.folder):
-                if hold.id is None:
-                    self._shelf.holds.release(hold)
-        return self.get(name)
+    def unpin(self, name: str, caller: Caller) -> Dataset:
+        """The caller's own pins. For an admin, all."""
+        pins = [pin for tree in self._trees(name, caller) for pin in self._pins(tree)]
+        own = [pin for pin in pins if caller.admin or pin.uid == caller.uid]
+        if pins and not own:
+            caller.expect_to_own("The pin", pins[0].uid)
+        for pin in own:
+            self._shelf.holds.release(pin)
+        return self.get(name, caller)
 
-    async def evict(self, name: str) -> Dataset:
+    def _pins(self, tree: Tree) -> list[Hold]:
+        return [hold for hold in self._shelf.holds.on(tree.folder) if hold.id is None]
+
+    async def evict(self, name: str, caller: Caller = DAEMON) -> Dataset:
         """All of its versions, or none."""
         space = self._resources.space
-        trees = self._trees(name)
-        dataset = self._describe(trees)
+        trees = self._trees(name, caller)
+        dataset = self._describe(trees, Processes())
         leases = [lease for version in dataset.versions for lease in version.leases]
         if leases or not all(space.evict(tree) for tree in trees):
             raise _in_use(dataset.source, leases)
@@ -121,23 +136,26 @@ class Datasets:
         await space.trash.emptied()
         return gone
 
-    async def verify(self, name: str, repair: bool, credentials: Credentials) -> Verification:
-        tree = self._trees(name)[0]
-        header = tree.header
+    async def verify(
+        self, name: str, repair: bool, credentials: Credentials | None, caller: Caller = DAEMON
+    ) -> Verification:
+        tree, resources = self._trees(name, caller)[0], self._resources
+        header, credentials = tree.header, credentials or resources.own_credentials()
         with self._shelf.using(tree):
-            async with self._resources.lanes.bulk.passing():
+            async with resources.fairness.turn({caller}), resources.lanes.bulk.passing():
                 with Crew(self._resources.pool, credentials) as crew:
                     damage = await (await crew.lead()).does.reread(tree, self._shelf.disk)
         self._shelf.note(tree, damage)
         bad = [Fault(path, reason) for path, reason in sorted(damage.paths.items())]
         report = Verification(header.version, tree.path, header.files, header.bytes, bad)
         if bad:
-            report.also_damaged = await self._damaged_relatives(tree, credentials)
+            relatives = await self._damaged_relatives(tree, credentials)
+            report.also_damaged = [other.path for other in relatives if self._shows(other, caller)]
         if bad and repair:
             options = parse_options(
                 header.options | {"version": header.version, "check": header.check}
             )
-            request = Request(parse_location(header.source), options, credentials)
+            request = resources.request(caller, parse_location(header.source), options, credentials)
             if await Job(request, self._resources).workspace_key() != header.key:
                 raise invalid(
                     f"{header.source} is damaged, and was staged from another endpoint than is set "
@@ -147,37 +165,40 @@ class Datasets:
             with self._jobs.join(request) as it:
                 clean = (await asyncio.shield(it.task)).tree
                 report.repaired, report.fetched_files = clean.path, it.job.tally.fetched_files
-                if any(hold.id is None for hold in self._shelf.holds.on(tree.folder)):
-                    await self.pin(clean.name)
+                for pin in self._pins(tree):
+                    await self._pin(clean, pin.uid)
         return report
 
-    async def _damaged_relatives(self, tree: Tree, credentials: Credentials) -> list[str]:
-        """The paths of the other trees that share a damaged file."""
+    async def _damaged_relatives(self, tree: Tree, credentials: Credentials) -> list[Tree]:
+        """The other trees that share a damaged file."""
         family = next((f for f in families(self._shelf.trees.values()) if tree in f), [])
         relatives = [other for other in family if other is not tree]
         for other in relatives:
             with self._shelf.using(other), Crew(self._resources.pool, credentials) as crew:
                 self._shelf.note(other, await (await crew.lead()).does.inspect(other))
-        return [other.path for other in relatives if other.damaged]
+        return [other for other in relatives if other.damaged]
 
-    def leases(self) -> list[Lease]:
-        return [lease for tree in self._shelf.trees.values() for lease in self._shelf.leases(tree)]
+    def leases(self, caller: Caller = DAEMON) -> list[Lease]:
+        processes = Processes()
+        shown = (tree for tree in self._shelf.trees.values() if self._shows(tree, caller))
+        return [lease for tree in shown for lease in self._shelf.leases(tree, processes)]
 
-    async def renew(self, name: str, seconds: float) -> Lease:
-        hold, tree = self._hold(name)
+    async def renew(self, name: str, seconds: float, caller: Caller) -> Lease:
+        hold, tree = self._hold(name, caller)
         with self._shelf.using(tree):
             return describe(await asyncio.to_thread(self._shelf.holds.renew, hold, seconds), tree)
 
-    def release(self, name: str) -> Lease:
-        hold, tree = self._hold(name)
+    def release(self, name: str, caller: Caller = DAEMON) -> Lease:
+        hold, tree = self._hold(name, caller)
         self._shelf.holds.release(hold)
         return describe(hold, tree)
 
-    def _hold(self, name: str) -> tuple[Hold, Tree]:
+    def _hold(self, name: str, caller: Caller) -> tuple[Hold, Tree]:
         # The most recently used first: that is where a lease that was just taken lies.
         for tree in sorted(self._shelf.trees.values(), key=lambda tree: -tree.used):
             for hold in reversed(self._shelf.holds.on(tree.folder)):
-                if hold.id == name:
+                if hold.id == name and (hold.uid == caller.uid or self._shows(tree, caller)):
+                    caller.expect_to_own(f"Lease {name}", hold.uid)
                     return hold, tree
         raise StagecacheError(
             "not_cached",
@@ -185,16 +206,24 @@ class Datasets:
             "Stage the source again for a new one. `stagecache ls` shows those in force.",
         )
 
-    def _trees(self, name: str) -> list[Tree]:
-        if name in self._shelf.trees:
-            return [self._shelf.trees[name]]
-        if trees := self._shelf.versions(name):
+    def _shows(self, tree: Tree, caller: Caller) -> bool:
+        return self._shelf.allow.shows(tree.header.source, caller)
+
+    def _trees(self, name: str, caller: Caller) -> list[Tree]:
+        shelf = self._shelf
+        trees = [shelf.trees[name]] if name in shelf.trees else shelf.versions(name)
+        if trees and self._shows(trees[0], caller):
             return trees
         raise StagecacheError(
             "not_cached", f"There is no dataset {name[:80]!r}.", "`stagecache ls` lists them."
         )
 
-    def _describe(self, trees: list[Tree]) -> Dataset:
+    def _bad_files_of(self, tree: Tree) -> list[Fault]:
+        if tree not in self._bad_files or self._bad_files[tree][0] != tree.header.serial:
+            self._bad_files[tree] = (tree.header.serial, bad_files(tree))
+        return self._bad_files[tree][1]
+
+    def _describe(self, trees: list[Tree], processes: Processes) -> Dataset:
         versions = [
             Version(
                 id=tree.name,
@@ -209,7 +238,8 @@ class Datasets:
                 validated=moment(tree.validated),
                 used=moment(tree.used),
                 damaged=tree.damaged,
-                leases=self._shelf.leases(tree),
+                leases=self._shelf.leases(tree, processes),
+                bad_files=self._bad_files_of(tree),
             )
             for tree in trees
         ]

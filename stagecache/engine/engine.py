@@ -20,6 +20,7 @@ class Engine:
     def __init__(self, settings: Settings, disk: Disk) -> None:
         self._catalog = Catalog(str(settings.root / CATALOG), disk)
         self.resources = Resources(settings, Shelf(settings.root, disk, self._catalog))
+        self.resources.shelf.enforce(settings.allow)
         jobs = Jobs(self.resources)
         self.mirrors = Mirrors(self.resources)
         self.stagings = Stagings(self.resources, self._catalog, jobs)
@@ -28,6 +29,13 @@ class Engine:
     @property
     def busy(self) -> bool:
         return self.stagings.busy or bool(self.mirrors.all())
+
+    async def reconfigure(self, settings: Settings) -> None:
+        """Raises before it changes anything."""
+        configured = self.mirrors.configured_by(settings)
+        self.resources.reconfigure(settings)
+        self.stagings.end_those_not_allowed()
+        await self.mirrors.keep_configured(configured)
 
     async def drain(self) -> None:
         """End all work, resumably."""

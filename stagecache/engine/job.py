@@ -8,13 +8,13 @@ import logging
 import time
 from collections.abc import Iterator
 
+from stagecache.callers import USE_YOUR_OWN
 from stagecache.engine.channel import Signal
 from stagecache.engine.messages import Need
 from stagecache.engine.passes import Passes, Replaced, Result
 from stagecache.engine.resources import Request, Resources
 from stagecache.engine.space import Claim
 from stagecache.errors import StagecacheError, explain, hide, name_some
-from stagecache.location import Location
 from stagecache.model import Notice
 from stagecache.store.inspection import Damage, spot_check
 from stagecache.store.manifest import Tree
@@ -34,7 +34,7 @@ class Job:
         self._request, self._options, self._shelf = request, request.options, resources.shelf
         self._name, self._is_awaited = request.location.name, settled is None
         self._passes = Passes(request, resources, settled)
-        self._totals = resources.totals
+        self._totals, self._is_system = resources.totals, resources.settings.system
         self.tally = self._passes.tally
         self.dataset: str | None = None
         self.identified = asyncio.Event()
@@ -42,8 +42,14 @@ class Job:
     def close(self) -> None:
         self._passes.keep.close()
 
-    def offer(self, pack: Location) -> None:
-        self._passes.offer(pack)
+    def can_serve(self, request: Request) -> bool:
+        """For an equal request. With max-age 0, a listing that began before it is too old."""
+        return request.options.max_age != 0 or not self._passes.has_listed
+
+    def serve_too(self, request: Request) -> None:
+        self._passes.serve_too(request.caller)
+        if request.pack:
+            self._passes.offer(request.pack)
 
     def workspace(self) -> Workspace:
         return self._shelf.workspace(self._passes.new_claim().key)
@@ -181,7 +187,12 @@ class Job:
                 log.error("Staging %s failed:\n%s", self._name, self._hide(error.trace))
             message, hint = self._hide(error.message), self._hide(error.hint)
             is_refusal = error.code in ("access_denied", "credentials_missing")
-            if is_refusal and self._request.credentials.are_the_daemons:
+            if is_refusal and self._is_system:
+                hint = (
+                    "The system daemon uses only its own rights and credentials: ask an admin. "
+                    f"{USE_YOUR_OWN} For the admin: {hint}"
+                )
+            elif is_refusal and self._request.credentials.are_the_daemons:
                 hint += (
                     " Mirrors and REST calls use the credentials that the daemon started with: "
                     "after you change them, restart it (`stagecache stop`)."

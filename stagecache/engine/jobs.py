@@ -32,10 +32,10 @@ class Jobs:
         """The job is cancelled when its last member leaves. Until then its tree stays."""
         key = (request.location, replace(request.options, hold=0), request.credentials.fingerprint)
         shared = self._joinable.get(key)
-        if shared is None or shared.task.done():
+        if shared is None or shared.task.done() or not shared.job.can_serve(request):
             shared = self._joinable[key] = self._start(request)
-        elif request.pack:
-            shared.job.offer(request.pack)
+        else:
+            shared.job.serve_too(request)
         shared.members += 1
         try:
             yield shared

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from stagecache.callers import Caller
 from stagecache.engine.channel import PeerLost
 from stagecache.engine.messages import FoundPack, NamesDropped, Need, Order, Unchanged
 from stagecache.engine.pool import Crew, Worker
@@ -56,23 +57,33 @@ class Passes:
         self._ticket = Ticket(resources.lanes, background=settled is not None)
         self._crew = Crew(resources.pool, request.credentials)
         self.keep = contextlib.ExitStack()  # Holds the results against eviction.
+        self._waiting = {request.caller}
+        self.has_listed = False
         self.damage = Damage()
         self.tally = Tally()
 
     async def identify(self) -> str:
         """Returns the dataset's id."""
         location, endpoints = self._request.location, self._resources.endpoints
+        self._shelf.allow.expect_listed(location)
         asked = (location.identity, self._request.credentials.fingerprint)
         if len(endpoints) > _MOST_ENDPOINTS:
             endpoints.clear()
         if asked not in endpoints:
             endpoints[asked] = await self._with_lead(lambda lead: lead.does.endpoint(location))
         self._endpoint = endpoints[asked]
-        source = without_remote(location.identity, self._request.credentials.remotes)
+        source = location.identity
+        if not self._resources.settings.system:  # There, each spelling has its own rules.
+            source = without_remote(source, self._request.credentials.remotes)
         self._dataset = dataset_id(self._endpoint, source, self._options.shape())
         # Without on-bad, so that a failed attempt's files serve the one that skips.
         self._key = workspace_key(self._endpoint, source, self._options.filters())
         return self._dataset
+
+    def serve_too(self, caller: Caller) -> None:
+        if caller not in self._waiting:
+            self._waiting.add(caller)
+            self._resources.fairness.stir()
 
     def offer(self, pack: Location) -> None:
         """Someone who has joined the job has a pack. A pass without it starts over."""
@@ -142,7 +153,8 @@ class Passes:
                     await asyncio.sleep(0.05 * 2**setbacks)
 
     def _order(self, repair: Tree | None) -> Order:
-        resources = self._resources
+        resources, readers = self._resources, self._shelf.allow.readers
+        own = readers(self._request.location.name)
         base = repair or next(iter(self._shelf.versions(self._dataset)), None)
         return Order(
             location=self._request.location,
@@ -158,7 +170,7 @@ class Passes:
                 for key in self._shelf.workspace_keys()
                 if key != self._key and have_one_source(key, self._key)
             ],
-            trees=[*self._shelf.trees.values()],
+            trees=[t for t in self._shelf.trees.values() if readers(t.header.source) == own],
             base=base,
             repair=repair is not None,
             pack=self._request.pack,
@@ -178,7 +190,7 @@ class Passes:
 
     async def _pass(self, lead: Worker, claim: Claim, repair: Tree | None) -> Result:
         self._expect_on_the_shelf(repair)
-        began = time.time()
+        began, self.has_listed = time.time(), True
         order = replace(self._order(repair), **self._learnt)
         transfer = Transfer(order, self._resources, self._ticket, claim, self.tally)
         self.tally.state = "listing"
@@ -199,6 +211,8 @@ class Passes:
             raise changed("the cache's own work folder")
         if repair and header.version != repair.header.version:
             raise changed("the cached copy")  # Old files and new ones would be no version at all.
+        if order.settings.allow != self._shelf.allow:
+            raise changed("the allow list")  # Its links were judged by the old one.
         tree = await publish(header, claim, lead, self._resources, self.keep)
         self._resources.index_soon(self._request.credentials)
         damaged = [
@@ -226,7 +240,7 @@ class Passes:
 
     async def _with_lead(self, work: Callable[[Worker], Awaitable[T]]) -> T:
         for _ in range(_MOST_LOST_WORKERS):
-            async with self._ticket:
+            async with self._resources.fairness.turn(self._waiting), self._ticket:
                 with contextlib.suppress(PeerLost), self._crew:
                     return await work(await self._crew.lead())
         raise StagecacheError(

@@ -35,6 +35,7 @@ async def publish(
                 shelf.remember(twin)
                 space.abandon(claim.key, claim.present + claim.written)
                 return twin
+    shelf.guard(workspace, header)  # So that the sync covers it.
     try:
         checked_ns = await worker.does.sync(workspace, header)
     except StagecacheError:

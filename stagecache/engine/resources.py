@@ -6,9 +6,11 @@ import asyncio
 import contextlib
 from dataclasses import dataclass, field, replace
 
+from stagecache.callers import DAEMON, Caller
 from stagecache.config import Settings
 from stagecache.credentials import Credentials
 from stagecache.engine.channel import PeerLost
+from stagecache.engine.fairness import Fairness
 from stagecache.engine.pool import Crew, Pool, usable_cores
 from stagecache.engine.sharing import Bandwidth, Lanes, Turns
 from stagecache.engine.space import Space
@@ -27,6 +29,7 @@ class Request:
     options: Options
     credentials: Credentials = field(repr=False)
     pack: Location | None = None
+    caller: Caller = DAEMON
 
 
 class Resources:
@@ -35,12 +38,31 @@ class Resources:
         self.space = Space(shelf, settings.max_size)
         self.pool = Pool(settings.workers or usable_cores())
         self.lanes = Lanes()
+        self.fairness = Fairness()
         self.turns = Turns()
         self.totals = Totals()
         self.bandwidth = Bandwidth(settings.bandwidth_limit)
         self.endpoints: dict[tuple[str, str], str] = {}  # By source and credentials.
         self._indexing: asyncio.Task[None] | None = None
         self._index_is_behind = False
+
+    def reconfigure(self, settings: Settings) -> None:
+        self.settings = settings
+        self.shelf.enforce(settings.allow)
+        self.space.quota = settings.max_size
+        self.bandwidth.limit = settings.bandwidth_limit
+
+    def request(
+        self,
+        caller: Caller,
+        location: Location,
+        options: Options,
+        credentials: Credentials | None = None,
+        pack: Location | None = None,
+    ) -> Request:
+        """Raises unless the caller may ask for this."""
+        self.settings.allow.admit(caller, location, options)
+        return Request(location, options, credentials or self.own_credentials(), pack, caller)
 
     def own_credentials(self) -> Credentials:
         return replace(Credentials.of_this_process(self.settings.remotes), are_the_daemons=True)

@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field, replace
 
+from stagecache.callers import includes
 from stagecache.config import Quota
 from stagecache.engine.eviction import Choice, Holder, Shortage, Victim, by_worth, choose
 from stagecache.engine.messages import Need
@@ -56,7 +57,7 @@ class Claim:
 
 class Space:
     def __init__(self, shelf: Shelf, quota: Quota) -> None:
-        self._shelf, self._quota = shelf, quota
+        self._shelf, self.quota = shelf, quota
         self._stock = Stock(shelf)
         self.trash = self._stock.trash
         self.evictions = 0
@@ -226,7 +227,7 @@ class Space:
         useless = self._unclaimed(claim)
         inodes = disk.f_favail + useless.inodes - _RESERVED_INODES - promised.inodes
         return (
-            self._quota.of(size),
+            self.quota.of(size),
             disk.f_bavail * disk.f_frsize + useless.bytes - reserve - promised.bytes,
             inodes if disk.f_files else 0,
         )
@@ -264,7 +265,12 @@ class Space:
         for other in self._claims.values():
             if other.key != claim.key and (size := (other.present + other.missing).bytes):
                 holders.append(Holder(size, other.source, ["being staged"]))
+        # All who may read the claim's source may see this error.
+        readers = self._shelf.allow.readers
+        for place, holder in enumerate(holders):
+            if not includes(readers(holder.source), readers(claim.source)):
+                holders[place] = Holder(holder.bytes, "another group's data", ["in use"])
         quota, on_disk, _ = self._limits(claim)
-        by_quota = self._quota != Quota() and self._used(claim) - quota >= -on_disk
+        by_quota = self.quota != Quota() and self._used(claim) - quota >= -on_disk
         figures = (claim.present + claim.missing, choice.lacking, quota)
         return Shortage(claim.source, *figures, by_quota, still_listing, holders).error()

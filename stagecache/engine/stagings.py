@@ -5,30 +5,33 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import os
 import secrets
 import socket
 import time
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import msgspec
 
+from stagecache.callers import DAEMON, Caller, not_allowed
 from stagecache.credentials import Credentials
 from stagecache.engine.job import Job, Result
 from stagecache.engine.jobs import Jobs
 from stagecache.engine.resources import Request, Resources
-from stagecache.errors import StagecacheError, explain, to_info
+from stagecache.errors import StagecacheError, explain, invalid, to_info
 from stagecache.files import Arrivals
 from stagecache.location import Location, parse_location
 from stagecache.model import ENDED, LeaseTerm, Notice, Progress, Staging, moment
 from stagecache.options import Options
 from stagecache.store.catalog import Catalog
+from stagecache.units import count, format_size
 
 log = logging.getLogger(__name__)
 
 KEPT_SECONDS = 24 * 3600
 MOST_KEPT = 10_000
+MOST_UNFINISHED, MOST_UNFINISHED_FOR_A_USER = 10_000, 256
 _WAITING = Notice(
     "waiting_for_client",
     "The daemon has restarted, and keeps no credentials. Ask for this source again to resume.",
@@ -41,6 +44,7 @@ class _Stored:
     options: Options
     resumes: bool  # It needs neither its client's credentials nor a secret in its URL.
     changed: float
+    caller: Caller = DAEMON
 
 
 @dataclass(eq=False)
@@ -60,6 +64,7 @@ class Stagings:
         self._entries: dict[str, _Entry] = {}
         self._waiting: set[_Entry] = set()  # For a client to ask again.
         self._ended: dict[str, float] = {}  # The oldest first.
+        self._unfinished: Counter[int] = Counter()  # By user.
         self._node = socket.gethostname()
         for name, value in catalog.take("staging").items():
             try:
@@ -68,6 +73,7 @@ class Stagings:
                 catalog.delete("staging", name)
         self._ended = dict(sorted(self._ended.items(), key=lambda ended: ended[1]))
         self._forget_old()
+        self.end_those_not_allowed()
 
     @property
     def busy(self) -> bool:
@@ -80,25 +86,33 @@ class Stagings:
         credentials: Credentials | None,
         name: str | None = None,
         pack: Location | None = None,
+        caller: Caller = DAEMON,
     ) -> str:
         """A client that chooses the name can ask again, after a restart too, for one staging."""
         self._forget_old()
-        request = Request(location, options, credentials or self._resources.own_credentials(), pack)
         name = name or secrets.token_hex(6)
-        if entry := self._entries.get(name):
-            if entry in self._waiting:
-                self._start(entry, request)
+        entry = self._entries.get(name)
+        if entry and entry.stored.caller.uid != caller.uid:
+            raise not_allowed("That id is another user's.", "Choose a random one.")
+        if entry and entry not in self._waiting:
             return name
-        is_local = location.scheme == "file" and not pack
-        resumes = not location.secrets and (credentials is None or is_local)
-        staging = Staging(name, self._node, location.name)
-        entry = self._entries[name] = _Entry(_Stored(staging, options, resumes, time.time()))
-        self._save(entry)
+        request = self._resources.request(caller, location, options, credentials, pack)
+        if entry and entry.stored.staging.source != location.name:
+            raise invalid("That id stands for another source.", "Choose a random one.")
+        if entry is None:
+            self._expect_room_for(caller)
+            is_local = location.scheme == "file" and not pack
+            resumes = not location.secrets and (credentials is None or is_local)
+            staging = Staging(name, self._node, location.name, owner=caller.name)
+            entry = _Entry(_Stored(staging, options, resumes, time.time(), caller))
+            self._entries[name] = entry
+            self._unfinished[caller.uid] += 1
+            self._save(entry)
         self._start(entry, request)
         return name
 
-    async def get(self, name: str, wait: float = 0) -> Staging:
-        entry = self._find(name)
+    async def get(self, name: str, wait: float = 0, caller: Caller = DAEMON) -> Staging:
+        entry = self._find(name, caller)
         if wait and not entry.over.is_set():
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(entry.over.wait(), wait)
@@ -106,25 +120,34 @@ class Stagings:
             await entry.saved  # An id that is handed out must survive a restart.
         return _view(entry)
 
-    def all(self, most_ended: int = MOST_KEPT) -> list[Staging]:
+    def all(self, most_ended: int = MOST_KEPT, caller: Caller = DAEMON) -> list[Staging]:
         """The newest first."""
         self._forget_old()
-        latest = set(islice(reversed(self._ended), most_ended))
-        shown = (name for name in self._entries if name in latest or name not in self._ended)
-        return [_view(self._entries[name]) for name in shown][::-1]
+        ended = (name for name in reversed(self._ended) if self._shows(self._entries[name], caller))
+        latest = set(islice(ended, most_ended))
+        return [
+            _view(entry)
+            for name, entry in reversed(self._entries.items())
+            if name in latest or (name not in self._ended and self._shows(entry, caller))
+        ]
 
     def arrivals(self, name: str, offset: int) -> Arrivals:
-        job = self._find(name).job
+        job = self._find(name, DAEMON).job
         return job.workspace().arrivals(offset) if job and job.dataset else Arrivals("", [], 0)
 
-    async def cancel(self, name: str) -> Staging:
-        entry = self._find(name)
-        if not entry.over.is_set() and not entry.leasing:
-            if entry.task:
-                entry.task.cancel()
-            hint = "Ask again to go on; what was fetched is kept."
-            self._end(entry, StagecacheError("cancelled", "The staging was cancelled.", hint))
-        return await self.get(name, wait=5)
+    async def cancel(self, name: str, caller: Caller = DAEMON) -> Staging:
+        entry = self._find(name, caller)
+        caller.expect_to_own(f"Staging {name}", entry.stored.caller.uid)
+        hint = "Ask again to go on; what was fetched is kept."
+        self._interrupt(entry, StagecacheError("cancelled", "The staging was cancelled.", hint))
+        return await self.get(name, 5, caller)
+
+    def end_those_not_allowed(self) -> None:
+        for entry in [entry for entry in self._entries.values() if not entry.over.is_set()]:
+            try:
+                self._admit_again(entry.stored)
+            except StagecacheError as error:
+                self._interrupt(entry, error)
 
     async def close(self) -> None:
         """What is unfinished stays so in the catalog, for the next daemon."""
@@ -136,8 +159,33 @@ class Stagings:
         for entry in self._entries.values():
             entry.over.set()
 
-    def _find(self, name: str) -> _Entry:
-        if name not in self._entries:
+    def _interrupt(self, entry: _Entry, error: StagecacheError) -> None:
+        if not entry.over.is_set() and not entry.leasing:
+            if entry.task:
+                entry.task.cancel()
+            self._end(entry, error)
+
+    def _expect_room_for(self, caller: Caller) -> None:
+        if not caller.admin and self._unfinished[caller.uid] >= MOST_UNFINISHED_FOR_A_USER:
+            message = f"{caller.name} has {MOST_UNFINISHED_FOR_A_USER} unfinished stagings already."
+        elif self._unfinished.total() >= MOST_UNFINISHED:
+            message = f"There are {MOST_UNFINISHED:,} unfinished stagings already."
+        else:
+            return
+        hint = "Wait for some to end, or stage the folder that holds them in one request."
+        raise StagecacheError("limit_exceeded", message, hint, retryable=True)
+
+    def _admit_again(self, stored: _Stored) -> None:
+        if self._resources.settings.system:
+            location = parse_location(stored.staging.source)
+            self._resources.settings.allow.admit(stored.caller, location, stored.options)
+
+    def _shows(self, entry: _Entry, caller: Caller) -> bool:
+        stored, allow = entry.stored, self._resources.settings.allow
+        return stored.caller.uid == caller.uid or allow.shows(stored.staging.source, caller)
+
+    def _find(self, name: str, caller: Caller) -> _Entry:
+        if name not in self._entries or not self._shows(self._entries[name], caller):
             raise StagecacheError(
                 "not_cached",
                 f"There is no staging {name[:80]!r}.",
@@ -152,11 +200,13 @@ class Stagings:
             self._ended[name] = stored.changed
         elif stored.resumes:
             location = parse_location(stored.staging.source)
-            self._start(entry, Request(location, stored.options, self._resources.own_credentials()))
+            credentials = self._resources.own_credentials()
+            self._start(entry, Request(location, stored.options, credentials, None, stored.caller))
         else:
             stored.staging.warnings = [_WAITING]
             self._waiting.add(entry)
         self._entries[name] = entry
+        self._unfinished[stored.caller.uid] += name not in self._ended
 
     def _start(self, entry: _Entry, request: Request) -> None:
         self._waiting.discard(entry)
@@ -176,9 +226,7 @@ class Stagings:
                 entry.leasing = True
                 await self._hand_over(entry, result)
         except Exception as failure:
-            error = explain(failure)
-            log.warning("%s: %s: %s", request.location.name, error.code, error.message)
-            self._end(entry, error)
+            self._end(entry, explain(failure))
 
     def _bring_along(self, asked: _Stored, request: Request) -> None:
         """Resume the stagings that waited for a client to ask for the same."""
@@ -195,8 +243,8 @@ class Stagings:
     async def _hand_over(self, entry: _Entry, result: Result) -> None:
         tree, header, lease = result.tree, result.tree.header, None
         if seconds := entry.stored.options.hold:
-            holds = self._resources.shelf.holds
-            hold = await asyncio.to_thread(holds.lease, tree.folder, os.getuid(), seconds)
+            holds, owner = self._resources.shelf.holds, entry.stored.caller.uid
+            hold = await asyncio.to_thread(holds.lease, tree.folder, owner, seconds)
             lease = LeaseTerm(hold.id or "", moment(hold.expires))
         entry.stored.staging = replace(
             _view(entry),
@@ -221,7 +269,11 @@ class Stagings:
             stored.staging.state = "cancelled" if error.code == "cancelled" else "failed"
         entry.job = entry.task = None
         self._waiting.discard(entry)
-        self.totals.add(stored.staging, max(0, time.time() - stored.changed))
+        self._unfinished[stored.caller.uid] -= 1
+        seconds = max(0, time.time() - stored.changed)
+        self.totals.add(stored.staging, seconds)
+        _log_the_end(stored.staging, seconds)
+        stored.options = Options()  # Patterns can take a megabyte.
         stored.changed = self._ended[stored.staging.id or ""] = time.time()
         self._save(entry)
         entry.over.set()
@@ -237,6 +289,21 @@ class Stagings:
                 break
             del self._ended[name], self._entries[name]
             self._catalog.delete("staging", name)
+
+
+def _log_the_end(staging: Staging, seconds: float) -> None:
+    if error := staging.error:
+        outcome = f"{error.code}: {error.message}"
+    else:
+        fetched = f"{count(staging.fetched_files, 'file')}, {format_size(staging.fetched_bytes)}"
+        outcome = f"fetched {fetched}; {staging.path}{' (stale)' * staging.stale}"
+    facts = {"staging": staging.id, "user": staging.owner, "source": staging.source}
+    log.log(
+        logging.WARNING if staging.state == "failed" else logging.INFO,
+        "Staging %s of %s for %s is %s after %.1f s: %s",
+        *(staging.id, staging.source, staging.owner, staging.state, seconds, outcome),
+        extra={"facts": facts | {"state": staging.state, "code": error and error.code}},
+    )
 
 
 def _view(entry: _Entry) -> Staging:

@@ -45,7 +45,7 @@ class Stock:
                 return
 
     async def measure(self) -> None:
-        while await self._measure_a_family() or await self.measure_leftovers():
+        while await self._measure_families() or await self.measure_leftovers():
             pass
 
     async def measure_leftovers(self) -> bool:
@@ -58,14 +58,15 @@ class Stock:
                 self.leftovers[key] = cost
         return bool(unknown)
 
-    async def _measure_a_family(self) -> bool:
+    async def _measure_families(self) -> bool:
         related = {_serials(f): f for f in families(self._shelf.trees.values()) if len(f) > 1}
         self._measured = {k: v for k, v in self._measured.items() if k in related}
-        new = next((serials for serials in related if serials not in self._measured), None)
-        if new is not None:
-            shares = await asyncio.to_thread(measure_family, related[new])
-            self._measured[new], self._shares = shares, ([], {})
-        return new is not None
+        new = {k: family for k, family in related.items() if k not in self._measured}
+        if new:
+            shares = await asyncio.to_thread(lambda: {k: measure_family(new[k]) for k in new})
+            self._measured |= shares
+            self._shares = ([], {})
+        return bool(new)
 
     def _doubt_leftovers(self) -> None:
         """One of them may now have the last link to a file."""

@@ -14,11 +14,12 @@ from stagecache.engine.engine import Engine
 from stagecache.errors import StagecacheError, explain, invalid
 from stagecache.layout import PROTOCOL
 from stagecache.model import DaemonInfo, Health, Refusal
-from stagecache.server import private, routes
+from stagecache.server import dashboard, metrics, private, routes
+from stagecache.server.keys import Keys
 from stagecache.server.replies import refusal, reply
 
 
-def make_app(engine: Engine, info: DaemonInfo, stop: Callable[[], None]) -> FastAPI:
+def make_app(engine: Engine, info: DaemonInfo, keys: Keys, stop: Callable[[], None]) -> FastAPI:
     # No pages of docs: they load their scripts from the internet.
     app = FastAPI(title="stagecache", version=RELEASE, docs_url=None, redoc_url=None)
     app.router.redirect_slashes = False  # curl --fail takes a redirect for success.
@@ -39,7 +40,11 @@ def make_app(engine: Engine, info: DaemonInfo, stop: Callable[[], None]) -> Fast
     routes.add_leases(public, engine)
     routes.add_mirrors(public, engine)
     app.include_router(public)
-    app.include_router(private.router(engine, stop), prefix="/private", include_in_schema=False)
+    dashboard.add_to(app)
+    metrics.add_to(app, engine)
+    app.include_router(
+        private.router(engine, keys, stop), prefix="/private", include_in_schema=False
+    )
     for kind in (StagecacheError, RequestValidationError, HTTPException, OSError, Exception):
         app.add_exception_handler(kind, _refuse)
     return app

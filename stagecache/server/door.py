@@ -1,4 +1,4 @@
-"""Who gets in. The socket's file mode guards it; TCP needs the token, and has no private routes."""
+"""Who gets in, and as whom. The kernel names the socket's callers; over TCP a token does."""
 
 from __future__ import annotations
 
@@ -6,12 +6,26 @@ import asyncio
 import hmac
 import time
 from dataclasses import dataclass, field
+from urllib.parse import parse_qs
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from stagecache.callers import DAEMON, Caller
+from stagecache.engine.resources import Resources
 from stagecache.errors import StagecacheError
 from stagecache.layout import STOPPING
+from stagecache.server import dashboard, tickets
+from stagecache.server.keys import Keys
+from stagecache.server.peers import Peer
 from stagecache.server.replies import refusal
+
+_PREFLIGHT = {
+    "access-control-allow-methods": "GET, POST, PUT, PATCH, DELETE",
+    "access-control-allow-headers": "authorization, content-type",
+    "access-control-max-age": "600",
+}
 
 
 @dataclass
@@ -22,14 +36,29 @@ class Activity:
 
 @dataclass
 class Door:
+    """Adds `caller` to the scope."""
+
     app: ASGIApp
-    token: str | None  # None on the socket.
+    resources: Resources
+    keys: Keys
     activity: Activity
     stopping: asyncio.Event
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if error := self._objection(scope):
-            return await refusal(error)(scope, receive, send)
+        headers = Headers(scope=scope)
+        origin = headers.get("origin", "")
+        is_welcome = origin.lower() in self.resources.settings.allow_origins
+        send = _readable_by(origin, send) if is_welcome else send
+        try:
+            self._expect_open(scope)
+            if not is_welcome:
+                _expect_own_origin(scope, headers)
+            elif scope["method"] == "OPTIONS":
+                return await Response(None, 204, _PREFLIGHT)(scope, receive, send)
+            if scope["path"] != "/healthz":
+                scope["caller"] = self._caller(scope, headers)
+        except StagecacheError as error:
+            return await _turn_away(error, scope, headers)(scope, receive, send)
         self.activity.requests += 1
         try:
             await self.app(scope, receive, send)
@@ -37,25 +66,84 @@ class Door:
             self.activity.requests -= 1
             self.activity.last = time.monotonic()
 
-    def _objection(self, scope: Scope) -> StagecacheError | None:
+    def _expect_open(self, scope: Scope) -> None:
         if self.stopping.is_set():
-            return StagecacheError("daemon_unavailable", STOPPING, "Try again.")
-        if self.token is None or scope["path"] == "/healthz":
-            return None
-        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        if scheme.lower() != b"bearer" or not hmac.compare_digest(
-            given.strip(), self.token.encode()
-        ):
-            return StagecacheError(
+            raise StagecacheError("daemon_unavailable", STOPPING, "Try again.")
+        if scope["crowded"]:
+            message = "There are too many connections to the daemon."
+            raise StagecacheError("limit_exceeded", message, "Close some.", retryable=True)
+
+    def _caller(self, scope: Scope, headers: Headers) -> Caller:
+        if scope["peer"]:
+            return self._as_caller(scope["peer"])
+        caller = next(filter(None, map(self._bearer_of, _tokens(scope, headers))), None)
+        if caller is None:
+            raise StagecacheError(
                 "unauthorized",
                 "The daemon's token is missing or wrong.",
                 "Send `Authorization: Bearer TOKEN`, or set STAGECACHE_TOKEN. The token is in the "
                 "file that `stagecache status --json` names as token_file.",
             )
         if scope["path"].startswith("/private"):
-            return StagecacheError(
+            raise StagecacheError(
                 "not_allowed",
                 "That is possible only over the daemon's socket.",
                 "Run it on the daemon's machine, without STAGECACHE_URL.",
             )
-        return None
+        return caller
+
+    def _bearer_of(self, token: str) -> Caller | None:
+        if not token.isascii():
+            return None
+        if hmac.compare_digest(token, self.keys.token):
+            return DAEMON
+        peer = tickets.redeem(token, self.keys.ticket_key) if "." in token else None
+        return self._as_caller(peer) if peer else None
+
+    def _as_caller(self, peer: Peer) -> Caller:
+        admin = peer.uid in (0, DAEMON.uid) or self.resources.settings.admin_group in peer.groups
+        return Caller(peer.uid, peer.groups, admin)
+
+
+def _tokens(scope: Scope, headers: Headers) -> list[str]:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    tokens = [given.strip()] if scheme.lower() == "bearer" else []
+    if _is_the_page(scope):
+        tokens += parse_qs(scope["query_string"].decode("latin-1")).get("token", [])[:1]
+    return tokens
+
+
+def _is_the_page(scope: Scope) -> bool:
+    return (scope["method"], scope["path"]) == ("GET", "/")
+
+
+def _expect_own_origin(scope: Scope, headers: Headers) -> None:
+    own = f"{scope['scheme']}://{headers.get('host')}".lower()
+    # Behind a proxy the daemon does not know its own origin, but the browser does.
+    if headers.get("origin", own).lower() != own and headers.get("sec-fetch-site") != "same-origin":
+        raise StagecacheError(
+            "not_allowed",
+            "The request comes from a web page of another origin.",
+            "To let that page in, list its origin in the daemon's allow_origins.",
+        )
+
+
+def _turn_away(error: StagecacheError, scope: Scope, headers: Headers) -> Response:
+    is_a_browser = _is_the_page(scope) and "text/html" in headers.get("accept", "")
+    if error.code == "unauthorized" and is_a_browser:
+        return dashboard.page(401)
+    response = refusal(error)
+    if scope["crowded"]:
+        response.headers["connection"] = "close"
+    return response
+
+
+def _readable_by(origin: str, send: Send) -> Send:
+    async def with_permission(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            headers = MutableHeaders(scope=message)
+            headers["access-control-allow-origin"] = origin
+            headers.add_vary_header("origin")
+        await send(message)
+
+    return with_permission

@@ -7,45 +7,62 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
+from stagecache.callers import not_allowed
 from stagecache.credentials import Credentials
 from stagecache.engine import resources
 from stagecache.engine.engine import Engine
 from stagecache.errors import invalid
+from stagecache.layout import STOP_REFUSED
 from stagecache.location import parse_location
 from stagecache.model import Notice
-from stagecache.server.replies import body_of, reply, staging_reply
+from stagecache.server import tickets
+from stagecache.server.keys import Keys
+from stagecache.server.replies import body_of, caller_of, reply, staging_reply
 from stagecache.server.routes import Wait, parse_request
 
 
 @dataclass
 class _Asked:
-    credentials: Credentials
+    credentials: Credentials | None = None  # None for the daemon's own.
     request: dict[str, Any] = field(default_factory=dict)
-    id: str | None = None
+    id: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")] | None = None
     pack: str | None = None
     limits: dict[str, str] = field(default_factory=dict)  # As the client's own settings have them.
 
 
-async def _read(request: Request) -> _Asked:
+async def _read(request: Request, engine: Engine) -> _Asked:
     try:
-        return msgspec.convert(await body_of(request), _Asked)
-    except msgspec.ValidationError:
+        asked = msgspec.convert(await body_of(request), _Asked)
+    except (msgspec.ValidationError, UnicodeError):
         raise invalid(
-            "The daemon does not understand this client.", "Run `stagecache stop`, then try again."
+            "The daemon does not understand this client.", "Restart the daemon, then try again."
         ) from None
+    # A pack's writer could pass any bytes off as the source's, in a tree that others share.
+    if engine.resources.settings.system and (asked.credentials or asked.pack):
+        raise not_allowed(
+            "The system daemon takes neither credentials nor a pack from a request.",
+            "Leave them out.",
+        )
+    return asked
 
 
-def router(engine: Engine, stop: Callable[[], None]) -> APIRouter:
+async def admitted(request: Request, engine: Engine) -> resources.Request:
+    asked = await _read(request, engine)
+    wanted = parse_request(asked.request)
+    return engine.resources.request(caller_of(request), *wanted, asked.credentials)
+
+
+def router(engine: Engine, keys: Keys, stop: Callable[[], None]) -> APIRouter:
     routes = APIRouter()
 
     @routes.post("/stagings")
     async def stage(request: Request, wait: Wait = 0) -> Response:
-        asked = await _read(request)
+        asked, caller = await _read(request, engine), caller_of(request)
         pack = parse_location(asked.pack) if asked.pack else None
         name = engine.stagings.submit(
-            *parse_request(asked.request), asked.credentials, asked.id, pack
+            *parse_request(asked.request), asked.credentials, asked.id, pack, caller
         )
-        staging = await engine.stagings.get(name, wait)
+        staging = await engine.stagings.get(name, wait, caller)
         in_force = engine.resources.settings.limits()
         ignored = [
             Notice(
@@ -59,27 +76,35 @@ def router(engine: Engine, stop: Callable[[], None]) -> APIRouter:
 
     @routes.get("/stagings/{id}/arrivals")
     async def arrivals(id: str, offset: Annotated[int, Query(ge=0)]) -> Response:
+        if engine.resources.settings.system:
+            raise not_allowed("The system daemon shows no unfinished files.", "Wait for the end.")
         return reply(engine.stagings.arrivals(id, offset))
 
     @routes.post("/plans")
     async def plan(request: Request) -> Response:
-        asked = await _read(request)
-        parsed = resources.Request(*parse_request(asked.request), asked.credentials)
+        parsed = await admitted(request, engine)
         return reply(await engine.datasets.plan(parsed))
 
     @routes.post("/abandon")
     async def abandon(request: Request) -> Response:
-        asked = await _read(request)
-        parsed = resources.Request(*parse_request(asked.request), asked.credentials)
+        parsed = await admitted(request, engine)
         return reply({"abandoned": await engine.datasets.abandon(parsed)})
 
     @routes.post("/datasets/{id}/verify")
     async def verify(id: str, request: Request, repair: bool = False) -> Response:
-        return reply(await engine.datasets.verify(id, repair, (await _read(request)).credentials))
+        credentials = (await _read(request, engine)).credentials
+        return reply(await engine.datasets.verify(id, repair, credentials, caller_of(request)))
+
+    @routes.post("/tickets")
+    async def ticket(request: Request) -> Response:
+        """A bearer token for TCP that stands for the caller."""
+        return reply({"token": tickets.issue(request.scope["peer"], keys.ticket_key)})
 
     @routes.post("/stop")
     async def stop_daemon() -> Response:
         """Clients of every release rely on this one."""
+        if engine.resources.settings.system:
+            raise not_allowed(*STOP_REFUSED)
         stop()
         return reply({})
 

@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import logging.handlers
 import os
-import secrets
+import signal
 import socket
-import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -17,49 +15,55 @@ from typing import NoReturn
 
 from stagecache import layout
 from stagecache._release import RELEASE
-from stagecache.config import Settings, load_settings
+from stagecache.config import Settings, load_daemon_settings
 from stagecache.errors import explain, invalid, to_info
 from stagecache.model import DaemonInfo
+from stagecache.server.keys import Keys, save_if_there_is_room
+from stagecache.server.logs import set_up_logging
+from stagecache.server.systemd import Notifier
 from stagecache.startup import allow_many_open_files, quick_imports
 from stagecache.store.disk import Disk
-from stagecache.store.root import claim_root
+from stagecache.store.root import claim_root, share_root
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 2048
-_LARGEST_LOG = 1 << 20
 _SPARE = "daemon.spare"  # Keeps an inode for the next daemon's socket.
 
 
-def serve(settings: Settings, disk: Disk, on_ready: Callable[[], None] | None = None) -> NoReturn:
+def serve(
+    settings: Settings,
+    disk: Disk,
+    reread: Callable[[], Settings] | None = None,
+    on_ready: Callable[[], None] | None = None,
+) -> NoReturn:
     """With `on_ready` it was started on demand: it logs to the root, and ends when long idle."""
-    root = settings.root
-    claim_root(root, disk)
+    root, notifier = settings.root, Notifier()
+    if reread:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
     os.umask(0o022)
+    claim_root(root, disk)
     allow_many_open_files()
-    _set_up_logging(root / layout.LOG if on_ready else None)
+    set_up_logging(root / layout.LOG if on_ready else None, settings.log_format)
+    if settings.system:
+        share_root(root, disk)
+    keys = Keys(settings, disk)
     tcp = _listen_on_tcp(*settings.listen)
-    info = DaemonInfo(
-        os.getpid(),
-        RELEASE,
-        str(root),
-        _url(tcp),
-        str(root / layout.SOCKET),
-        str(root / layout.TOKEN),
-    )
-    token = settings.token or _saved_token(info.token_file) or secrets.token_urlsafe(32)
-    if token != _saved_token(info.token_file):
-        _save_if_there_is_room(disk, info.token_file, token)
-    _save_if_there_is_room(disk, str(root / layout.INFO), json.dumps(asdict(info)))
+    places = (str(root / name) for name in (layout.SOCKET, layout.TOKEN))
+    info = DaemonInfo(os.getpid(), RELEASE, str(root), _url(tcp, settings), *places)
+    mode = 0o644 if settings.system else 0o600
+    save_if_there_is_room(disk, root / layout.INFO, json.dumps(asdict(info)), mode)
     try:
-        local = _listen_on_socket(root, disk)
+        local = _listen_on_socket(root, disk, 0o666 if settings.system else 0o600)
+        if settings.system:
+            _offer(root)
 
         with quick_imports():
             import uvloop
 
-            from stagecache.server.serving import run
+            from stagecache.server.serving import Launch, run
 
-        uvloop.run(run(settings, disk, info, token, local, tcp, on_ready))
+        uvloop.run(run(Launch(settings, disk, info, keys, local, tcp, notifier, reread, on_ready)))
     finally:
         for name in (layout.SOCKET, layout.INFO):
             disk.remove(str(root / name))
@@ -76,7 +80,7 @@ def serve_detached() -> None:
     to_client = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     try:
-        serve(load_settings(), Disk(), on_ready=to_client.close)
+        serve(load_daemon_settings(), Disk(), on_ready=to_client.close)
     except Exception as failure:
         error = explain(failure)
         if error.trace:
@@ -85,23 +89,6 @@ def serve_detached() -> None:
             with contextlib.suppress(OSError), to_client:
                 json.dump(asdict(to_info(error)), to_client)
         os._exit(1)
-
-
-def _set_up_logging(path: Path | None) -> None:
-    logging.raiseExceptions = False  # The disk may be full.
-    handler: logging.Handler = logging.StreamHandler()
-    if path:
-        # Whatever happens, let go of the client's pipe: it waits until that closes.
-        os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
-        with contextlib.suppress(OSError):
-            errors = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-            os.dup2(errors, sys.stderr.fileno())
-            os.close(errors)
-            handler = logging.handlers.RotatingFileHandler(
-                path, "a", _LARGEST_LOG, 1, "utf-8", errors="backslashreplace"
-            )
-    logging.basicConfig(handlers=[handler], format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("stagecache").setLevel(logging.INFO)
 
 
 def _listen_on_tcp(host: str, port: int) -> socket.socket:
@@ -116,34 +103,33 @@ def _listen_on_tcp(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def _listen_on_socket(root: Path, disk: Disk) -> socket.socket:
+def _listen_on_socket(root: Path, disk: Disk, mode: int) -> socket.socket:
     for name in (layout.SOCKET, _SPARE):
         disk.remove(str(root / name))
     listener = socket.socket(socket.AF_UNIX)
     with layout.socket_address(root) as address:
         listener.bind(address)
-    disk.chmod(str(root / layout.SOCKET), 0o600)
+    disk.chmod(str(root / layout.SOCKET), mode)
     listener.listen(_BACKLOG)
     return listener
 
 
-def _url(listener: socket.socket) -> str:
+def _offer(root: Path) -> None:
+    """Only in a folder that was made for this daemon's user, as systemd's RuntimeDirectory is."""
+    link = layout.signpost()
+    with contextlib.suppress(FileNotFoundError):
+        if link.parent.stat().st_uid == os.geteuid() and layout.offered_root() != root:
+            draft = link.with_suffix(".new")
+            draft.unlink(missing_ok=True)
+            draft.symlink_to(root)
+            draft.replace(link)
+
+
+def _url(listener: socket.socket, settings: Settings) -> str:
     host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def _saved_token(path: str) -> str | None:
-    try:
-        return Path(path).read_text("ascii").strip()
-    except (FileNotFoundError, UnicodeError):
-        return None
-
-
-def _save_if_there_is_room(disk: Disk, path: str, text: str) -> None:
-    """On a full disk the daemon must still start, since it is what evicts."""
-    disk.remove(path)
-    try:
-        disk.save(path, f"{text}\n".encode())
-    except OSError as error:
-        log.warning("Cannot write %s: %s", path, error.strerror)
+    if not settings.tls_cert:
+        scheme, host = "http", {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    else:  # A certificate is for a name.
+        scheme = "https"
+        host = socket.gethostname() if host in ("0.0.0.0", "::") else settings.listen[0]
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

@@ -6,11 +6,12 @@ import json
 from typing import Any
 
 import msgspec
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from stagecache._release import RELEASE
-from stagecache.errors import StagecacheError, invalid, to_info
+from stagecache.callers import Caller
+from stagecache.errors import ErrorInfo, StagecacheError, invalid, to_info
 from stagecache.layout import PROTOCOL, PROTOCOL_HEADER, RELEASE_HEADER
 from stagecache.model import Refusal, Staging
 
@@ -44,7 +45,8 @@ def reply(value: object, status: int = 200) -> Response:
 
 
 def refusal(error: StagecacheError, status: int | None = None) -> Response:
-    response = reply(Refusal(to_info(error)), status or _STATUSES.get(error.code, 422))
+    info = to_info(error)
+    response = reply(Refusal(info), status or _status_of(info))
     if error.code == "unauthorized":
         response.headers["www-authenticate"] = "Bearer"
     return response
@@ -52,18 +54,31 @@ def refusal(error: StagecacheError, status: int | None = None) -> Response:
 
 def staging_reply(staging: Staging) -> Response:
     if staging.error:
-        return reply(staging, _STATUSES.get(staging.error.code, 422))
+        return reply(staging, _status_of(staging.error))
     return reply(staging, 200 if staging.state == "ready" else 202)
+
+
+def _status_of(error: ErrorInfo) -> int:
+    is_crowded = error.code == "limit_exceeded" and error.retryable
+    return 429 if is_crowded else _STATUSES.get(error.code, 422)
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.scope["caller"]
+    return caller
 
 
 async def body_of(request: Request) -> dict[str, Any]:
     """Whatever its Content-Type: `curl -d` calls it a form."""
     received = bytearray()
-    async for chunk in request.stream():
-        received += chunk
-        if len(received) > LARGEST_BODY:
-            message = f"The body is larger than {LARGEST_BODY >> 20} MiB."
-            raise StagecacheError("limit_exceeded", message, "Use fewer patterns.")
+    try:
+        async for chunk in request.stream():
+            received += chunk
+            if len(received) > LARGEST_BODY:
+                message = f"The body is larger than {LARGEST_BODY >> 20} MiB."
+                raise StagecacheError("limit_exceeded", message, "Use fewer patterns.")
+    except ClientDisconnect:
+        raise invalid("The body was cut short.", "Send it again.") from None
     try:
         body = json.loads(received or "{}")
     except (ValueError, RecursionError):

@@ -4,7 +4,6 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
-from stagecache.engine import resources
 from stagecache.engine.engine import Engine
 from stagecache.errors import invalid
 from stagecache.location import Location, parse_location
@@ -22,7 +21,7 @@ from stagecache.model import (
 )
 from stagecache.options import Options, parse_options
 from stagecache.server import schemas
-from stagecache.server.replies import body_of, reply, staging_reply
+from stagecache.server.replies import body_of, caller_of, reply, staging_reply
 
 Wait = Annotated[float, Query(ge=0, le=86400, description="Seconds to wait for the end")]
 _FAILED: dict[str, Any] = {"model": Staging | Refusal, "description": "Failed, or refused"}
@@ -37,10 +36,17 @@ def add_stagings(router: APIRouter, engine: Engine, info: DaemonInfo) -> None:
     stagings = engine.stagings
 
     @router.get("/status", response_model=Status)
-    async def get_status() -> Response:
+    async def get_status(request: Request) -> Response:
         """The daemon, its space, and its unfinished and 20 latest stagings."""
         usage = await engine.resources.space.usage()
-        return reply(Status(**vars(info), usage=usage, stagings=stagings.all(most_ended=20)))
+        caller, settings = caller_of(request), engine.resources.settings
+        status = Status(**vars(info), usage=usage, stagings=stagings.all(20, caller))
+        status.system, status.config = (
+            settings.system,
+            str(settings.config) if settings.config else None,
+        )
+        status.user, status.admin = caller.name, caller.admin
+        return reply(status)
 
     @router.post(
         "/stagings",
@@ -54,74 +60,79 @@ def add_stagings(router: APIRouter, engine: Engine, info: DaemonInfo) -> None:
     )
     async def create_staging(request: Request, wait: Wait = 0) -> Response:
         """Ask for a dataset, with the daemon's own credentials."""
-        name = stagings.submit(*parse_request(await body_of(request)), credentials=None)
-        return staging_reply(await stagings.get(name, wait))
+        asked, caller = parse_request(await body_of(request)), caller_of(request)
+        name = stagings.submit(*asked, credentials=None, caller=caller)
+        return staging_reply(await stagings.get(name, wait, caller))
 
     @router.get("/stagings", response_model=schemas.StagingList)
-    async def list_stagings() -> Response:
+    async def list_stagings(request: Request) -> Response:
         """The newest first."""
-        return reply(schemas.StagingList(stagings.all()))
+        return reply(schemas.StagingList(stagings.all(caller=caller_of(request))))
 
     @router.get("/stagings/{id}", response_model=Staging)
-    async def get_staging(id: str, wait: Wait = 0) -> Response:
+    async def get_staging(id: str, request: Request, wait: Wait = 0) -> Response:
         """200 in any state, until 24 hours after its end."""
-        return reply(await stagings.get(id, wait))
+        return reply(await stagings.get(id, wait, caller_of(request)))
 
     @router.delete("/stagings/{id}", response_model=Staging)
-    async def cancel_staging(id: str) -> Response:
+    async def cancel_staging(id: str, request: Request) -> Response:
         """Cancel this request, and its transfer if no other wants it."""
-        return reply(await stagings.cancel(id))
+        return reply(await stagings.cancel(id, caller_of(request)))
 
     @router.post("/plans", response_model=Plan, openapi_extra=schemas.STAGING_BODY)
     async def create_plan(request: Request) -> Response:
         """A dry run: what would be fetched, whether it fits, and what would be evicted."""
         asked = parse_request(await body_of(request))
-        credentials = engine.resources.own_credentials()
-        return reply(await engine.datasets.plan(resources.Request(*asked, credentials)))
+        admitted = engine.resources.request(caller_of(request), *asked)
+        return reply(await engine.datasets.plan(admitted))
 
 
 def add_datasets(router: APIRouter, engine: Engine) -> None:
     datasets = engine.datasets
 
     @router.get("/datasets", response_model=schemas.DatasetList)
-    async def list_datasets() -> Response:
-        return reply(schemas.DatasetList(datasets.all()))
+    async def list_datasets(request: Request) -> Response:
+        return reply(schemas.DatasetList(datasets.all(caller_of(request))))
 
     @router.get("/datasets/{id}", response_model=Dataset)
-    async def get_dataset(id: str) -> Response:
-        return reply(datasets.get(id))
+    async def get_dataset(id: str, request: Request) -> Response:
+        return reply(datasets.get(id, caller_of(request)))
 
     @router.get("/datasets/{id}/files", response_model=FilePage)
     async def list_files(
-        id: str, cursor: str | None = None, limit: Annotated[int, Query(ge=1, le=10_000)] = 1000
+        id: str,
+        request: Request,
+        cursor: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
     ) -> Response:
         """The manifest, sorted by path."""
-        return reply(datasets.files(id, cursor, limit))
+        return reply(datasets.files(id, cursor, limit, caller_of(request)))
 
     @router.delete("/datasets/{id}", response_model=Dataset)
-    async def evict_dataset(id: str) -> Response:
+    async def evict_dataset(id: str, request: Request) -> Response:
         """Delete every version, or none if one is held. Returns what was deleted."""
-        return reply(await datasets.evict(id))
+        return reply(await datasets.evict(id, caller_of(request)))
 
     @router.put("/datasets/{id}/pin", response_model=Dataset)
-    async def pin_dataset(id: str) -> Response:
+    async def pin_dataset(id: str, request: Request) -> Response:
         """Hold the current version until it is unpinned."""
-        return reply(await datasets.pin(id))
+        return reply(await datasets.pin(id, caller_of(request)))
 
     @router.delete("/datasets/{id}/pin", response_model=Dataset)
-    async def unpin_dataset(id: str) -> Response:
-        return reply(datasets.unpin(id))
+    async def unpin_dataset(id: str, request: Request) -> Response:
+        """Remove the caller's own pins; for an admin, all."""
+        return reply(datasets.unpin(id, caller_of(request)))
 
     @router.post("/datasets/{id}/verify", response_model=Verification)
-    async def verify_dataset(id: str, repair: bool = False) -> Response:
+    async def verify_dataset(id: str, request: Request, repair: bool = False) -> Response:
         """Reread every byte of the current version. 200 even if `bad` lists files."""
-        return reply(await datasets.verify(id, repair, engine.resources.own_credentials()))
+        return reply(await datasets.verify(id, repair, None, caller_of(request)))
 
 
 def add_leases(router: APIRouter, engine: Engine) -> None:
     @router.get("/leases", response_model=schemas.LeaseList)
-    async def list_leases() -> Response:
-        return reply(schemas.LeaseList(engine.datasets.leases()))
+    async def list_leases(request: Request) -> Response:
+        return reply(schemas.LeaseList(engine.datasets.leases(caller_of(request))))
 
     @router.patch("/leases/{id}", response_model=Lease, openapi_extra=schemas.RENEWAL_BODY)
     async def renew_lease(id: str, request: Request) -> Response:
@@ -129,24 +140,24 @@ def add_leases(router: APIRouter, engine: Engine) -> None:
         body = await body_of(request)
         if body.keys() - {"hold"}:
             raise invalid("A renewal takes only hold.", 'Send a body such as {"hold": "12h"}.')
-        return reply(await engine.datasets.renew(id, parse_options(body).hold))
+        return reply(await engine.datasets.renew(id, parse_options(body).hold, caller_of(request)))
 
     @router.delete("/leases/{id}", response_model=Lease)
-    async def release_lease(id: str) -> Response:
-        return reply(engine.datasets.release(id))
+    async def release_lease(id: str, request: Request) -> Response:
+        return reply(engine.datasets.release(id, caller_of(request)))
 
 
 def add_mirrors(router: APIRouter, engine: Engine) -> None:
     @router.get("/mirrors", response_model=schemas.MirrorList)
-    async def list_mirrors() -> Response:
-        return reply(schemas.MirrorList(engine.mirrors.all()))
+    async def list_mirrors(request: Request) -> Response:
+        return reply(schemas.MirrorList(engine.mirrors.all(caller_of(request))))
 
     @router.post("/mirrors", response_model=Mirror, openapi_extra=schemas.MIRROR_BODY)
     async def add_mirror(request: Request) -> Response:
         """Keep a source staged and fresh, with the daemon's own credentials."""
-        return reply(await engine.mirrors.add(await body_of(request)))
+        return reply(await engine.mirrors.add(await body_of(request), caller_of(request)))
 
     @router.delete("/mirrors/{id}", response_model=Mirror)
-    async def remove_mirror(id: str) -> Response:
+    async def remove_mirror(id: str, request: Request) -> Response:
         """Its data stays in the cache, unheld."""
-        return reply(await engine.mirrors.remove(id))
+        return reply(await engine.mirrors.remove(id, caller_of(request)))

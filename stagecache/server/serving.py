@@ -7,17 +7,25 @@ import contextlib
 import logging
 import signal
 import socket
+import ssl
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import uvicorn
 
+from stagecache.callers import NOBODY
 from stagecache.config import Settings
 from stagecache.engine.engine import Engine
 from stagecache.model import DaemonInfo
 from stagecache.server.app import make_app
+from stagecache.server.connections import LARGEST_HEAD, Connection
 from stagecache.server.door import Activity, Door
+from stagecache.server.keys import Keys
+from stagecache.server.reloading import reload
+from stagecache.server.systemd import Notifier
 from stagecache.store.disk import Disk
+from stagecache.store.root import share_trees
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +33,11 @@ log = logging.getLogger(__name__)
 class _Server(uvicorn.Server):
     """Leaves signals to the daemon, and sleeps where uvicorn would poll."""
 
-    def __init__(self, door: Door, closing: asyncio.Event) -> None:
+    def __init__(self, door: Door, closing: asyncio.Event, tls: ssl.SSLContext | None) -> None:
         config = uvicorn.Config(
             door,
+            http=Connection,
+            h11_max_incomplete_event_size=LARGEST_HEAD,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -35,6 +45,8 @@ class _Server(uvicorn.Server):
             proxy_headers=False,
             timeout_graceful_shutdown=1,
         )
+        config.load()
+        config.ssl = tls
         super().__init__(config)
         self._closing = closing
 
@@ -46,37 +58,82 @@ class _Server(uvicorn.Server):
         await self._closing.wait()
 
 
-async def run(
-    settings: Settings,
-    disk: Disk,
-    info: DaemonInfo,
-    token: str,
-    local: socket.socket,
-    tcp: socket.socket,
-    on_ready: Callable[[], None] | None,
-) -> None:
+@dataclass
+class Launch:
+    """What the process has made ready. One that was started on demand has `on_ready`."""
+
+    settings: Settings
+    disk: Disk
+    info: DaemonInfo
+    keys: Keys
+    local: socket.socket
+    tcp: socket.socket
+    notifier: Notifier
+    reread: Callable[[], Settings] | None
+    on_ready: Callable[[], None] | None
+
+
+async def run(launch: Launch) -> None:
+    settings, info = launch.settings, launch.info
     stopping, closing, activity = asyncio.Event(), asyncio.Event(), Activity()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As by nohup.
-            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    engine = Engine(settings, disk)
-    app = make_app(engine, info, stopping.set)
+    hung_up = asyncio.Event() if launch.reread else stopping
+    _handle_signals(stopping, hung_up)
+    engine = Engine(settings, launch.disk)
+    if settings.system:
+        share_trees(settings.root, launch.disk)
+    app = make_app(engine, info, launch.keys, stopping.set)
+    door = Door(app, engine.resources, launch.keys, activity, stopping)
     serving = asyncio.gather(
-        _Server(Door(app, None, activity, stopping), closing).serve([local]),
-        _Server(Door(app, token, activity, stopping), closing).serve([tcp]),
+        _Server(door, closing, None).serve([launch.local]),
+        _Server(door, closing, launch.keys.tls).serve([launch.tcp]),
     )
     serving.add_done_callback(lambda _: stopping.set())
+    reloading = asyncio.create_task(_reload_on(hung_up, launch, engine))
     log.info("stagecache %s serves %s at %s", info.release, info.root, info.url)
-    if on_ready:
-        on_ready()
-    while not stopping.is_set():
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(stopping.wait(), settings.idle_exit / 8)
-        if engine.busy or activity.requests:
-            activity.last = time.monotonic()
-        if on_ready and time.monotonic() - activity.last > settings.idle_exit:
-            stopping.set()
+    if settings.system and not any(rule.readers != NOBODY for rule in settings.allow.rules or ()):
+        log.warning("The config has no [[allow]] rule, so every source is refused")
+    launch.notifier.ready(f"Serving {info.root}")
+    launch.notifier.keep_beating()
+    if launch.on_ready:
+        launch.on_ready()
+        await _until_long_idle(engine, activity, stopping)
+    await stopping.wait()
+    launch.notifier.stopping()
+    reloading.cancel()
     await engine.drain()
     closing.set()
     await serving
     engine.close()
+
+
+def _handle_signals(stopping: asyncio.Event, hung_up: asyncio.Event) -> None:
+    loop, endings = asyncio.get_running_loop(), (signal.SIGTERM, signal.SIGINT)
+
+    def drain() -> None:
+        stopping.set()
+        for number in endings:  # A second one ends the process, even if the loop hangs.
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_DFL)
+
+    for number in endings:
+        loop.add_signal_handler(number, drain)
+    if hung_up is not stopping or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # By nohup.
+        loop.add_signal_handler(signal.SIGHUP, hung_up.set)
+
+
+async def _reload_on(hung_up: asyncio.Event, launch: Launch, engine: Engine) -> None:
+    while launch.reread and await hung_up.wait():
+        hung_up.clear()
+        launch.notifier.reloading()
+        launch.notifier.ready(await reload(launch.reread, engine, launch.keys))
+
+
+async def _until_long_idle(engine: Engine, activity: Activity, stopping: asyncio.Event) -> None:
+    patience = engine.resources.settings.idle_exit
+    while not stopping.is_set():
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(stopping.wait(), patience / 8)
+        if engine.busy or activity.requests:
+            activity.last = time.monotonic()
+        if time.monotonic() - activity.last > patience:
+            stopping.set()

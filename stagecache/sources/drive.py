@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from stagecache.allow_list import Fence
 from stagecache.drive_links import DriveAddress
 from stagecache.errors import StagecacheError
 from stagecache.files import Problem, RemoteFile
@@ -32,6 +33,8 @@ class DriveAccess:
     headers: dict[str, str] = field(repr=False)
     api_key: str = field(repr=False)
     ca_bundle: str | None
+    scheme: str = "gdrive"  # Or a remote's name.
+    fence: Fence | None = None
 
     concurrency = (8, 48)
     # The quota is the account's. One worker can use it up, keep to it, and know the resource keys.

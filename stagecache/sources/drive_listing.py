@@ -6,6 +6,7 @@ import posixpath
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
+from stagecache.allow_list import leads_outside, stray
 from stagecache.drive_links import MY_DRIVE, SHARED_DRIVES, SHARED_WITH_ME
 from stagecache.errors import StagecacheError, invalid
 from stagecache.files import Problem, RemoteFile
@@ -19,6 +20,7 @@ from stagecache.sources.drive_api import (
     needs_credentials,
 )
 from stagecache.sources.drive_names import drive_names, legal, local_names
+from stagecache.sources.drive_shortcuts import Shortcuts
 from stagecache.sources.protocol import Cursor, Page, join, unreachable
 
 _FOLDERS_PER_QUERY = 50
@@ -72,6 +74,8 @@ class DriveListing:
     def __init__(self, api: DriveApi) -> None:
         self._api, self._address = api, api.access.address
         self._own_drive = ""  # The shared drive of which the caller is known to be a member.
+        fence = api.access.fence
+        self._shortcuts = Shortcuts(api, fence, api.access.scheme) if fence else None
 
     async def list_part(self, cursor: Cursor | None) -> Page:
         if isinstance(cursor, _Target):
@@ -126,6 +130,8 @@ class DriveListing:
         item = place.item
         if item.shortcut_details:
             return Page(more=[_Target("", place, depth)])
+        if self._shortcuts:
+            self._shortcuts.passed(item, self._name_at(depth))
         if depth < len(self._address.names):
             if not item.is_folder:
                 raise self._not_found(depth, "is no folder")
@@ -149,6 +155,10 @@ class DriveListing:
                 raise self._not_found(cursor.depth, "is a shortcut to nothing that you can see")
             return Page(problems=[Problem(place.path, "a shortcut to nothing that you can see")])
         self._api.remember_key(item.id, item.resource_key)
+        if self._shortcuts and not await self._shortcuts.admits(item):
+            if cursor.depth is not None:
+                raise leads_outside(self._name_at(cursor.depth))
+            return Page(problems=[stray(place.path)])
         if cursor.depth is not None:
             return self._arrive(replace(place, item=item), cursor.depth)
         page = Page()
@@ -235,9 +245,11 @@ class DriveListing:
     def _drive_of(self, place: _Place) -> str:
         return self._own_drive if place.item.drive_id == self._own_drive else ""
 
+    def _name_at(self, depth: int) -> str:
+        return replace(self._address, names=self._address.names[:depth]).name
+
     def _not_found(self, depth: int, state: str = "") -> StagecacheError:
-        address = self._address
-        what = replace(address, names=address.names[:depth]).name
+        address, what = self._address, self._name_at(depth)
         if not (self._api.signed_in or state or depth):
             return needs_credentials(what)
         hint = "Check the spelling and case, and which account is signed in."

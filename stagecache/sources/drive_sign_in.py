@@ -18,7 +18,7 @@ from stagecache.sources.protocol import Context
 class DriveConnector:
     def __init__(self, location: Location, remote: Remote) -> None:
         self._address = DriveAddress.of(location.rest)
-        self._remote = remote
+        self._remote, self._scheme = remote, location.scheme
         self._google = GoogleSignIn(READ_ONLY, remote.credentials_file, SIGN_IN_HINT)
 
     def endpoint(self) -> str:
@@ -36,6 +36,8 @@ class DriveConnector:
             headers={} if remote.anonymous else self._google.headers(rejected),
             api_key=(remote.api_key or os.environ.get("GOOGLE_DRIVE_API_KEY", "")).strip(),
             ca_bundle=remote.ca_bundle,
+            scheme=self._scheme,
+            fence=context.fence,
         )
 
     def _origin(self, usual: str) -> Origin:

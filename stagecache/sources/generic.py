@@ -9,13 +9,14 @@ import stat
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, TypeVar
 
 import fsspec
 from fsspec.registry import known_implementations
 
+from stagecache.allow_list import Fence, leads_outside, stray
 from stagecache.errors import StagecacheError, invalid
 from stagecache.files import Problem, RemoteFile
 from stagecache.location import Location
@@ -55,6 +56,7 @@ class GenericConnector:
     location: Location
     remote: Remote
     remote_names: list[str]
+    fence: Fence | None = None
 
     # Each request at once is a connection of its own, and sshd allows ten to start.
     concurrency = (2, 8)
@@ -73,7 +75,7 @@ class GenericConnector:
         return f"{self.remote.type} {described}" if options else ""
 
     def sign_in(self, context: Context, rejected: bool) -> GenericConnector:
-        return self
+        return replace(self, fence=context.fence)
 
     def open(self) -> GenericSource:
         return GenericSource(self)
@@ -156,7 +158,7 @@ class GenericSource:
             system = getattr(self._per_thread, "system", None) or self._connect()
             try:
                 return work(system)
-            except (StagecacheError, FileNotFoundError, PermissionError):
+            except (StagecacheError, Unusable, FileNotFoundError, PermissionError):
                 raise
             except Exception as error:
                 self._per_thread.system = None
@@ -193,8 +195,14 @@ class GenericSource:
     def _list(
         self, system: Any, cursor: _Folder | None, stamps: list[float], pulse: Callable[[], None]
     ) -> Page:
+        if self._strays(system, self._path(cursor.folder if cursor else "")):
+            if cursor and cursor.folder:
+                return Page(problems=[stray(cursor.folder)])
+            raise leads_outside(self._name)
         if cursor is None:
             info = system.info(self._top)
+            if _is_link(info) and self._strays(system, self._top, is_link=True):
+                raise leads_outside(self._name)
             if info["type"] == "directory":
                 return Page(more=[_Folder("")])
             file = _describe(self._top.rpartition("/")[2], info, stamps)
@@ -212,9 +220,11 @@ class GenericSource:
         self, system: Any, cursor: _Folder, info: dict[str, Any], page: Page, stamps: list[float]
     ) -> None:
         relative = join(cursor.folder, info["name"].rstrip("/").rpartition("/")[2])
-        is_link = info["type"] == "link" or bool(info.get("islink"))
-        if is_link:
+        if is_link := _is_link(info):
             try:
+                if self._strays(system, self._path(relative), is_link):
+                    page.problems.append(stray(relative))
+                    return
                 info = system.info(self._path(relative))
             except FileNotFoundError:
                 page.problems.append(Problem(relative, "a link to nothing"))
@@ -230,8 +240,16 @@ class GenericSource:
         else:
             page.more.append(_Folder(relative, (*cursor.links, cursor.folder)))
 
+    def _strays(self, system: Any, path: str, is_link: bool = False) -> bool:
+        """Only SFTP says where a link leads, so elsewhere no link is followed."""
+        fence, resolve = self._access.fence, _resolver(system)
+        if fence is None or resolve is None:
+            return fence is not None and is_link
+        scheme, _, rest = self._name.partition("://")
+        return not fence.admits(f"{scheme}://{rest.partition('/')[0]}{resolve(path)}")
+
     def _loop(self, system: Any, link: str, passed: tuple[str, ...]) -> str | None:
-        resolve = getattr(getattr(system, "ftp", None), "normalize", None)
+        resolve = _resolver(system)
         if resolve is None:  # Only SFTP says where a link leads; elsewhere a loop shows as a chain.
             return "a linked folder inside a linked folder" if len(passed) > 1 else None
         target = resolve(self._path(link))
@@ -241,6 +259,8 @@ class GenericSource:
     def _read(self, system: Any, file: RemoteFile, span: range, pulse: Callable[[], None]) -> bytes:
         path = self._top if file.ref == THE_SOURCE_ITSELF else self._path(file.path)
         chunks, left = [], len(span)
+        if self._strays(system, path):
+            raise Unusable(stray(file.path))
         with system.open(path, "rb") as stream:
             if span.start:
                 stream.seek(span.start)
@@ -252,7 +272,7 @@ class GenericSource:
                 pulse()
         system.invalidate_cache(path)
         now = _describe(file.path, system.info(path), [])
-        if now.size != file.size or (now.tag and now.tag != file.tag):
+        if now.size != file.size or (now.tag and now.tag != file.tag) or self._strays(system, path):
             raise changed(file.path)
         return b"".join(chunks)
 
@@ -282,6 +302,14 @@ def _describe(path: str, info: dict[str, Any], stamps: list[float]) -> RemoteFil
     if info.get("size") is None:
         raise invalid(f"The source does not say how large {path!r} is.", "Use another protocol.")
     return RemoteFile(path, int(info["size"]), str(version))
+
+
+def _is_link(info: dict[str, Any]) -> bool:
+    return info["type"] == "link" or bool(info.get("islink"))
+
+
+def _resolver(system: Any) -> Callable[[str], str] | None:
+    return getattr(getattr(system, "ftp", None), "normalize", None)
 
 
 def _is_regular(system: Any, path: str) -> bool:

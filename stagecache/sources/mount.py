@@ -10,10 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from stagecache.allow_list import leads_outside, stray
 from stagecache.drive_links import on_drive_mount
 from stagecache.errors import StagecacheError, invalid
 from stagecache.files import Problem, RemoteFile
 from stagecache.mounts import file_system, is_within, mount_point, mount_table
+from stagecache.sources.fenced_paths import Stray, expect_inside, opened
 from stagecache.sources.protocol import (
     THE_SOURCE_ITSELF,
     Context,
@@ -92,6 +94,7 @@ class MountSource:
         self._top = access.path
         self._cache_root = access.context.cache_root
         self._mounts = access.context.mounts
+        self._fence = access.context.fence
         self._threads = Threads()
 
     def renew(self, access: MountAccess) -> None:
@@ -104,6 +107,10 @@ class MountSource:
         stamps: list[float] = []
         try:
             page = await self._run(lambda: self._list(cursor, stamps, pulse), pulse)
+        except Stray:
+            if cursor and cursor.folder:
+                return Page(problems=[stray(cursor.folder)])
+            raise leads_outside(self._top) from None
         except OSError as error:
             raise self._faltering(error, self._path(cursor.folder if cursor else "")) from None
         await outwait(stamps)
@@ -114,6 +121,8 @@ class MountSource:
         wanted = span or range(file.size or 0)
         try:
             data = await self._run(lambda: self._read(path, file, wanted, sink.pulse), sink.pulse)
+        except Stray:
+            raise Unusable(stray(file.path)) from None
         except OSError as error:
             if error.errno in (*_GONE, errno.EISDIR, errno.ELOOP):
                 raise changed(file.path) from None
@@ -147,6 +156,7 @@ class MountSource:
 
     def _list_top(self, stamps: list[float]) -> Page:
         real = os.path.realpath(self._top)
+        expect_inside(real, self._fence)
         if is_within(self._cache_root, real) or is_within(real, self._cache_root):
             raise self._overlap(self._top)
         self._mounts = tuple(m for m in self._mounts if is_within(real, m) or is_within(m, real))
@@ -184,7 +194,8 @@ class MountSource:
     ) -> tuple[str, ...]:
         def scan() -> tuple[str, ...]:
             names = []
-            with os.scandir(self._path(cursor.folder)) as entries:
+            path, flags = self._path(cursor.folder), os.O_RDONLY | os.O_DIRECTORY
+            with opened(path, flags, self._fence) as folder, os.scandir(folder) as entries:
                 for entry in entries:
                     names.append(entry.name)
                     pulse()
@@ -215,6 +226,9 @@ class MountSource:
                 page.folders += [cursor.folder] if cursor.folder else []
                 return
             is_link = stat.S_ISLNK(info.st_mode)
+            if is_link and self._fence and not self._fence.admits(os.path.realpath(path)):
+                page.problems.append(stray(relative))
+                return
             if is_link and (info := self._unless_gone(lambda: os.stat(path))) is None:
                 page.problems.append(Problem(relative, "a link to nothing"))
                 return
@@ -289,8 +303,7 @@ class MountSource:
     def _read(self, path: str, file: RemoteFile, span: range, pulse: Callable[[], None]) -> bytes:
         # Opening anew for every read is what cures ESTALE, and makes NFS revalidate.
         # O_NONBLOCK is for a FIFO that took the file's place.
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-        try:
+        with opened(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY, self._fence) as descriptor:
             self._expect_version(descriptor, file)
             chunks, offset = [], span.start
             while offset < span.stop:
@@ -302,8 +315,6 @@ class MountSource:
                 pulse()
             self._expect_version(descriptor, file)
             return b"".join(chunks)
-        finally:
-            os.close(descriptor)
 
     def _expect_version(self, descriptor: int, file: RemoteFile) -> None:
         info = os.fstat(descriptor)
@@ -318,8 +329,9 @@ class MountSource:
         return info.st_ctime
 
     def _faltering(self, error: OSError, path: str) -> StagecacheError:
+        named = error.filename if isinstance(error.filename, str) else path
         return unreachable(
-            f"Cannot read {error.filename or path}: {error.strerror} (errno {error.errno}).",
+            f"Cannot read {named}: {error.strerror} (errno {error.errno}).",
             "Check the mount and its server, and remount it if need be. What was fetched is kept.",
         )
 

@@ -20,6 +20,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from stagecache.allow_list import Fence
 from stagecache.config import Settings
 from stagecache.errors import StagecacheError
 from stagecache.files import Problem, RemoteFile
@@ -110,11 +111,12 @@ class Access(Protocol):
 class Context:
     cache_root: str
     mounts: tuple[str, ...] = ()  # The mount points that the source was last seen on.
+    fence: Fence | None = None  # A source that follows links or redirects must stay inside it.
 
     @classmethod
     def of(cls, settings: Settings, source: Location, mounts: tuple[str, ...]) -> Context:
         """`source` is the dataset's, also when its checksum list or its pack is read."""
-        return cls(str(settings.root), mounts)
+        return cls(str(settings.root), mounts, settings.allow.fence(source))
 
 
 class Connector(Protocol):

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import string
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from email.message import Message
 from html.parser import HTMLParser
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
+from stagecache.allow_list import Fence, leads_outside, stray
 from stagecache.errors import StagecacheError
 from stagecache.files import Problem, RemoteFile
 from stagecache.location import Location
@@ -24,6 +25,7 @@ from stagecache.sources.protocol import (
     Page,
     Proof,
     Sink,
+    Unusable,
     changed,
     join,
     unreachable,
@@ -47,6 +49,7 @@ class WebConnector:
     """Its own Access too: the URL holds all there is to know."""
 
     location: Location
+    fence: Fence | None = None
 
     concurrency = (8, 64)
     spreads = True
@@ -55,10 +58,10 @@ class WebConnector:
         return ""
 
     def sign_in(self, context: Context, rejected: bool) -> WebConnector:
-        return self
+        return replace(self, fence=context.fence)
 
     def open(self) -> WebSource:
-        return WebSource(self.location)
+        return WebSource(self.location, self.fence)
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,13 @@ class _Link(Cursor):
     file: str | None = None  # None for the folder's own index page.
 
 
+class _Stray(Exception):
+    """An address outside the fence, which was not asked."""
+
+
 class WebSource:
-    def __init__(self, location: Location) -> None:
-        self._name = location.name
+    def __init__(self, location: Location, fence: Fence | None) -> None:
+        self._name, self._fence = location.name, fence
         self._url = urlsplit(location.url)
         self._origin = Origin.of(location.url)
         self._authorization = basic_authorization(location.url)
@@ -82,6 +89,20 @@ class WebSource:
         self._http.close()
 
     async def list_part(self, cursor: _Link | None, pulse: Callable[[], None]) -> Page:
+        try:
+            return await self._list(cursor)
+        except _Stray:
+            if cursor and (path := join(cursor.folder, cursor.file or "").removesuffix("/")):
+                return Page(problems=[stray(path)])
+            raise leads_outside(self._name) from None
+
+    async def read(self, file: RemoteFile, span: range | None, sink: Sink) -> Proof | None:
+        try:
+            return await self._read(file, span, sink)
+        except _Stray:
+            raise Unusable(stray(file.path)) from None
+
+    async def _list(self, cursor: _Link | None) -> Page:
         if cursor and cursor.file is None:
             return await self._list_index(cursor.folder)
         path = join(cursor.folder, cursor.file or "") if cursor else ""
@@ -100,7 +121,7 @@ class WebSource:
             file.path, file.ref = self._file_name(reply), THE_SOURCE_ITSELF
         return Page(files=[file], single_file=cursor is None)
 
-    async def read(self, file: RemoteFile, span: range | None, sink: Sink) -> Proof | None:
+    async def _read(self, file: RemoteFile, span: range | None, sink: Sink) -> Proof:
         def receive(reply: Reply) -> Callable[[bytes], None] | None:
             if reply.status not in (200, 206):
                 return None
@@ -167,6 +188,8 @@ class WebSource:
     ) -> tuple[Reply, SplitResult]:
         origin = Origin.of(url.geturl())
         for _ in range(_MOST_REDIRECTS + 1):
+            if self._fence and not self._fence.admits(url.geturl()):
+                raise _Stray
             sent = headers | {"accept": "*/*", "accept-encoding": "identity"}
             if self._authorization and origin == self._origin:
                 sent["authorization"] = self._authorization

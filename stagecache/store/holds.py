@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import math
 import os
 import re
@@ -108,17 +109,26 @@ def without_processes(folder: str) -> Iterator[bool]:
         os.close(descriptor)
 
 
-def holding_processes(folder: str) -> list[str]:
-    """A description of each process lease, as far as the system tells."""
-    with without_processes(folder) as free:
-        if free:
-            return []
-    pids = []
-    with contextlib.suppress(OSError), open("/proc/locks") as locks:
-        inode = os.stat(f"{folder}/{DATA}").st_ino
-        rows = [line.split() for line in locks]
-        pids = [r[4] for r in rows if r[1] == "FLOCK" and r[5].endswith(f":{inode}")]
-    return [_describe(pid) for pid in pids] or ["a running process"]
+class Processes:
+    """Who has process leases, as far as the system tells. It is asked once, so make one a look."""
+
+    def holding(self, folder: str) -> list[str]:
+        with without_processes(folder) as free:
+            if free:
+                return []
+        with contextlib.suppress(OSError):
+            if pids := self._by_inode.get(str(os.stat(f"{folder}/{DATA}").st_ino)):
+                return [_describe(pid) for pid in pids]
+        return ["a running process"]
+
+    @functools.cached_property
+    def _by_inode(self) -> dict[str, list[str]]:
+        pids: dict[str, list[str]] = {}
+        with contextlib.suppress(OSError), open("/proc/locks") as locks:
+            for row in map(str.split, locks):
+                if row[1] == "FLOCK":
+                    pids.setdefault(row[5].rpartition(":")[2], []).append(row[4])
+        return pids
 
 
 def _describe(pid: str) -> str:

@@ -18,6 +18,7 @@ CATALOG, INDEX, MIRRORS = "catalog.db", "index.db", "mirrors.json"
 _MARKER = "stagecache-format"
 # All that a daemon may replace or delete.
 _OWN_NAMES = {
+    *(layout.SYSTEM, layout.TICKET_KEY),
     *(TREES, WORK, TRASH, layout.SOCKET, layout.LOG, f"{layout.LOG}.1"),
     *(name + end for name in (CATALOG, INDEX) for end in ("", "-wal", "-shm", "-journal")),
     *(name + end for name in (MIRRORS, layout.TOKEN, layout.INFO) for end in ("", ".new")),
@@ -50,6 +51,21 @@ def claim_root(root: Path, disk: Disk) -> int:
     except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
         raise invalid(f"Cannot use {root} as the root: {error.strerror}.", _ELSEWHERE) from None
     return lock
+
+
+def share_root(root: Path, disk: Disk) -> None:
+    """Let other users reach the socket."""
+    if not layout.is_system(root):
+        os.close(disk.open(str(root / layout.SYSTEM), os.O_WRONLY | os.O_CREAT, 0o644))
+        disk.sync(str(root))
+    for name in (WORK, TRASH):
+        disk.chmod(str(root / name), 0o700)
+    disk.chmod(str(root), 0o755)
+
+
+def share_trees(root: Path, disk: Disk) -> None:
+    """Whoever knows a tree's path may try to enter it. Nobody may list them."""
+    disk.chmod(str(root / TREES), 0o711)
 
 
 def _check_format(root: Path) -> None:

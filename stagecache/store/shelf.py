@@ -7,7 +7,6 @@ import contextlib
 import errno
 import logging
 import os
-import pwd
 import re
 import secrets
 from collections import Counter
@@ -15,12 +14,16 @@ from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
+from stagecache.allow_list import AllowList
+from stagecache.callers import user_name
+from stagecache.errors import StagecacheError
 from stagecache.model import Lease, moment
 from stagecache.store.catalog import Catalog
 from stagecache.store.disk import Disk
-from stagecache.store.holds import Hold, Holds, holding_processes, without_processes
+from stagecache.store.holds import Hold, Holds, Processes, without_processes
 from stagecache.store.inspection import Damage
 from stagecache.store.manifest import MANIFEST, BrokenManifest, Header, Tree, read_header
+from stagecache.store.permissions import open_to
 from stagecache.store.root import TRASH, TREES, WORK
 from stagecache.store.workspace import Workspace
 
@@ -41,12 +44,27 @@ class Shelf:
     def __init__(self, root: Path, disk: Disk, catalog: Catalog) -> None:
         self.root, self.disk = str(root), disk
         self.holds = Holds(disk)
+        self.allow = AllowList()
         self.trees: dict[str, Tree] = {}
         self.mirrored: dict[str, str] = {}  # The dataset that each mirror keeps.
         self.unsettled: set[str] = set()  # Trees whose rename a power cut could still undo.
         self._catalog = catalog
         self._busy: Counter[str] = Counter()
         self._load()
+
+    def enforce(self, allow: AllowList) -> None:
+        """Open each tree to those who may read its source now, and to nobody else."""
+        self.allow = allow
+        for name in self._names(TREES) if allow.rules is not None else ():
+            folder, tree = f"{self.root}/{TREES}/{name}", self.trees.get(name)
+            try:
+                open_to(folder, allow.readers(tree.header.source if tree else ""), self.disk)
+            except (OSError, StagecacheError) as error:
+                log.error("Cannot set who may read %s: %s", folder, error)
+
+    def guard(self, workspace: Workspace, header: Header) -> None:
+        if self.allow.rules is not None:
+            open_to(workspace.tree, self.allow.readers(header.source), self.disk)
 
     def versions(self, dataset: str) -> list[Tree]:
         """The current one first."""
@@ -88,11 +106,11 @@ class Shelf:
         keeping = [name for name, kept in self.mirrored.items() if kept == tree.header.dataset]
         return keeping if keeping and self.versions(tree.header.dataset)[0] is tree else []
 
-    def leases(self, tree: Tree) -> list[Lease]:
+    def leases(self, tree: Tree, processes: Processes | None = None) -> list[Lease]:
         """Every reason why the tree stays."""
         where = (tree.header.dataset, tree.header.version, tree.path)
         leases = [describe(hold, tree) for hold in self.holds.on(tree.folder)]
-        for process in holding_processes(tree.folder):
+        for process in (processes or Processes()).holding(tree.folder):
             leases.append(Lease("process", None, process, None, *where))
         leases += [Lease("mirror", None, name, None, *where) for name in self.mirrors_of(tree)]
         if self.is_busy(tree):
@@ -121,6 +139,7 @@ class Shelf:
         base = f"{self.root}/{TREES}/{header.dataset}-{header.version[3:15]}"
         folders = (f"{base}-{number}" if number > 1 else base for number in count(1))
         folder = next(folder for folder in folders if not os.path.lexists(folder))
+        self.guard(workspace, header)
         self.disk.rename(workspace.tree, folder)
         tree = Tree(folder, header, checked_ns, validated=header.listed, used=header.created)
         self.trees[tree.name] = tree
@@ -181,10 +200,7 @@ class Shelf:
 
 
 def describe(hold: Hold, tree: Tree) -> Lease:
-    try:
-        user = pwd.getpwuid(hold.uid).pw_name
-    except KeyError:
-        user = f"uid {hold.uid}"
+    user = user_name(hold.uid)
     where = (tree.header.dataset, tree.header.version, tree.path)
     if hold.id is None:
         return Lease("pin", None, user, None, *where)

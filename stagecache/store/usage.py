@@ -16,15 +16,21 @@ Shares = dict[frozenset[str], Cost]
 
 def families(trees: Iterable[Tree]) -> list[list[Tree]]:
     """Groups of trees such that no two groups share a file."""
-    groups: list[tuple[set[str], list[Tree]]] = []
-    for tree in trees:
-        lineage, members = set(tree.header.lineage), [tree]
-        for related in [group for group in groups if group[0] & lineage]:
-            groups = [group for group in groups if group is not related]
-            lineage |= related[0]
-            members += related[1]
-        groups.append((lineage, members))
-    return [members for _, members in groups]
+    leaders: dict[str, str] = {}
+
+    def leader_of(name: str) -> str:
+        while (above := leaders.setdefault(name, name)) != name:
+            leaders[name] = name = leaders[above]
+        return name
+
+    named = [(tree, tree.header.lineage or [tree.name]) for tree in trees]
+    for _, (first, *others) in named:
+        for name in others:
+            leaders[leader_of(name)] = leader_of(first)
+    groups: dict[str, list[Tree]] = {}
+    for tree, lineage in named:
+        groups.setdefault(leader_of(lineage[0]), []).append(tree)
+    return [*groups.values()]
 
 
 def unshared(trees: Iterable[Tree]) -> Shares:

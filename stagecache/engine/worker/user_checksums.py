@@ -17,7 +17,7 @@ from stagecache.engine.worker.spans import read_document
 from stagecache.errors import StagecacheError, invalid
 from stagecache.files import Problem
 from stagecache.location import Location, is_absolute, parse_location
-from stagecache.sources.protocol import Cursor, Page, changed
+from stagecache.sources.protocol import Cursor, Page, Unusable, changed
 
 LARGEST_LIST = 512 << 20
 _HINT = "Check the source, and that the list's paths are relative to it."
@@ -47,8 +47,11 @@ class UserChecksums:
             self._is_one_file = role_of(source) is not None
         top = (source.rpartition("/")[0] if self._is_one_file else source).rstrip("/")
         place = parse_location(named if is_absolute(named) else f"{top}/{named}")
-        if place.url.startswith(f"{top}/"):
-            self.own_path = place.url[len(top) + 1 :]
+        if fence := order.settings.allow.fence(order.location):
+            fence.expect_list(place)
+        below = place.url[len(top) + 1 :]
+        if place.url.startswith(f"{top}/") and ".." not in below.split("/"):
+            self.own_path = below
         data = self._from_base() or await self._read(place)
         self.digest = blake3(data).hexdigest()
         base = order.base
@@ -75,7 +78,7 @@ class UserChecksums:
         base = self._order.base
         if base and self._order.repair and self.own_path:
             with contextlib.suppress(OSError):
-                return Path(base.data, self.own_path).read_bytes()
+                return Path(f"{base.data}/{self.own_path}").read_bytes()
         return None
 
     async def _read(self, place: Location) -> bytes:
@@ -90,6 +93,11 @@ class UserChecksums:
                 await list_source(reader, True, take)
                 if pages[0].single_file:
                     return await read_document(reader, pages[0].files[0], LARGEST_LIST)
+        except Unusable as unusable:
+            problem = unusable.problem
+            message = f"Cannot read the checksum list {place.name}: {problem.reason}."
+            code, hint = problem.code or "bad_content", problem.hint or "Give another list."
+            raise StagecacheError(code, message, hint) from None
         except StagecacheError as error:
             if error.code != "source_not_found":
                 raise

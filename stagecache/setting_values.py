@@ -1,0 +1,138 @@
+"""What each setting may be. A parser raises ValueError with what it expected."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from stagecache.allow_rules import group_id
+from stagecache.location import absolute_path
+from stagecache.units import parse_duration, parse_size
+
+
+@dataclass(frozen=True)
+class Quota:
+    """A number of bytes, or a share of the disk."""
+
+    size: int | None = None
+    share: float = 1.0
+
+    def of(self, disk_size: int) -> int:
+        return int(disk_size * self.share) if self.size is None else self.size
+
+
+def _root(value: object) -> Path:
+    if not isinstance(value, str) or not value.strip() or "://" in value or "\0" in value:
+        raise ValueError("a folder on a local disk")
+    return Path(os.path.realpath(absolute_path(value)))
+
+
+def _quota(value: object) -> Quota:
+    share = re.fullmatch(r"(\d+(?:\.\d+)?)\s*%", str(value).strip())
+    try:
+        if share and 0 < float(share[1]) <= 100:
+            return Quota(share=float(share[1]) / 100)
+        if size := parse_size(value):
+            return Quota(size=size)
+    except ValueError:
+        pass
+    raise ValueError("a size such as 500GB, or a share of the disk such as 80%")
+
+
+def _address(value: object) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[?(.*?)\]?:)?(\d{1,5})", str(value).strip())
+    if not match or int(match[2]) > 65535:
+        raise ValueError("HOST:PORT, such as 127.0.0.1:8750")
+    return match[1] or "127.0.0.1", int(match[2])
+
+
+def _token(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch("[!-~]+", value.strip()):
+        raise ValueError("ASCII text without spaces")
+    return value.strip()
+
+
+def _url(value: object) -> str:
+    url = str(value).strip().rstrip("/")
+    url = url if "://" in url else f"http://{url}"
+    match = re.fullmatch(r"https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::(\d+))?(/[!-~]*)?", url)
+    if not match or int(match[1] or 0) > 65535:
+        raise ValueError("the daemon's address, such as http://127.0.0.1:8750")
+    return url
+
+
+def _workers(value: object) -> int:
+    if not re.fullmatch(r"[1-9]\d{0,2}", str(value).strip()):
+        raise ValueError("a number of processes from 1 to 999")
+    return int(str(value))
+
+
+def _timeout(value: object) -> float:
+    if seconds := parse_duration(value):
+        return seconds
+    raise ValueError("a duration above zero")
+
+
+def _rate(value: object) -> int:
+    with contextlib.suppress(ValueError):
+        # "Mb" may well mean bits.
+        if not re.search("[a-zA-Z]b(/s)?$", text := str(value).strip()) and (
+            rate := parse_size(text.removesuffix("/s"))
+        ):
+            return rate
+    raise ValueError("bytes a second, such as 100MB/s")
+
+
+def _file(value: object) -> Path:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ValueError("the path of a file")
+    return Path(absolute_path(value))
+
+
+def _switch(value: object) -> bool:
+    if (text := str(value).strip().lower()) not in ("1", "true", "0", "false"):
+        raise ValueError("true or false")
+    return text in ("1", "true")
+
+
+def _log_format(value: object) -> object:
+    if value not in ("text", "json"):
+        raise ValueError("text or json")
+    return value
+
+
+def _origins(value: object) -> tuple[str, ...]:
+    given = value.replace(",", " ").split() if isinstance(value, str) else value
+    if isinstance(given, list):
+        origins = tuple(str(origin).lower().removesuffix("/") for origin in given)
+        if all(re.fullmatch(r"https?://[a-z0-9_.:\[\]-]+", origin) for origin in origins):
+            return origins
+    raise ValueError('a list of origins without a path, such as ["https://hub.example.org"]')
+
+
+PATHS = ("root", "token_file", "tls_cert", "tls_key", "tls_ca")
+PARSERS: dict[str, Callable[[object], object]] = {
+    "root": _root,
+    "max_size": _quota,
+    "listen": _address,
+    "token": _token,
+    "token_file": _file,
+    "url": _url,
+    "user": _switch,
+    "admin_group": group_id,
+    "tls_cert": _file,
+    "tls_key": _file,
+    "tls_ca": _file,
+    "allow_origins": _origins,
+    "log_format": _log_format,
+    "workers": _workers,
+    "contact_timeout": _timeout,
+    "stall_timeout": _timeout,
+    "retry_for": _timeout,
+    "idle_exit": _timeout,
+    "bandwidth_limit": _rate,
+}
