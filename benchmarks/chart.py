@@ -30,7 +30,7 @@ def chart(record: Record) -> str:
     keys = [*(f"copy/{MAIN}/{name}" for name in workloads()), "refresh", "mount", "loader"]
     found = [record.results[key] for key in keys if key in record.results]
     results = [result for result in found if result.fastest_peer()]
-    title = "Seconds until the data is on local disk" + " (toy sizes)" * record.smoke
+    title = "stagecache against other ways to the same data" + " (toy sizes)" * record.smoke
     subtitle = (
         f"Shorter is better. Median and range, on loopback ({CONDITIONS[MAIN]}); {record.machine}."
     )
@@ -41,7 +41,7 @@ def chart(record: Record) -> str:
             left = MARGIN + column * (PANEL + GUTTER)
             shapes += [f'<g transform="translate({left} {top})">', *_panel(result), "</g>"]
         top += 66 + ROW * max(len(result.rows) for result in pair)
-    legend = "Each panel has its own scale.  * Scaled up from a subset.  † From a stand-in for S3."
+    legend = "Each panel has its own scale. A star marks a time that is scaled up from a subset."
     shapes.append(_text(MARGIN, top + 2, legend, "soft"))
     height = top + 24
     return "\n".join(
@@ -59,7 +59,7 @@ def chart(record: Record) -> str:
 def _panel(result: Result) -> Iterator[str]:
     peer = result.fastest_peer() or ""
     speed = result.speed_against(peer)
-    heading = result.title.removesuffix(f" ({CONDITIONS[MAIN]})") + " †" * result.stand_in
+    heading = result.title.removesuffix(f" ({CONDITIONS[MAIN]})")
     yield _text(0, 12, heading, "heading")
     verdict = f"{speed:.{1 if speed >= 2 else 2}f}× the speed of {peer}"
     yield _text(0, 30, verdict, "ours bold" if speed >= 1 else "soft bold")

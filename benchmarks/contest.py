@@ -74,4 +74,5 @@ def checked_copy(tool: Tool, dataset: Dataset, scratch: Path, origin: Env) -> Ru
 
 def scaled(figures: Run, factor: float) -> Run:
     """From a subset to the whole."""
-    return {name: value * (1 if name == "memory" else factor) for name, value in figures.items()}
+    kept = ("memory", "misses")
+    return {name: value * (1 if name in kept else factor) for name, value in figures.items()}

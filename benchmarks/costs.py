@@ -14,12 +14,13 @@ HEADINGS = [
     "Lead worker's share",
     "Estimated ceiling",
     "Set by",
+    "If the lead is serial",
 ]
 NOTE = f"""
 The ceiling is an estimate for {CORES} cores and 100 Gb/s: the work takes at least its CPU time
 spread over all cores, the daemon's own CPU time, and its bytes at the speed of the network. It
-leaves out the disk, the origin, and the serial work of the lead worker. That worker lists, plans
-and seals, but it also fetches, so its share is only an upper bound on its serial work.
+leaves out the disk and the origin. The lead worker lists, plans and seals for the whole job, so
+much of its work is serial too: the last column is the ceiling if all of it is.
 """
 
 
@@ -34,7 +35,7 @@ def costs(record: Record) -> str:
 
 def _row(result: Result) -> list[str]:
     cpu, daemon = result.median(OURS, "cpu"), result.median(OURS, "daemon_cpu")
-    lead = result.values(OURS, "lead_cpu") and result.median(OURS, "lead_cpu")
+    lead = result.median(OURS, "lead_cpu") if result.values(OURS, "lead_cpu") else 0
     floors = {
         "the cores": cpu / CORES,
         "the daemon": max(daemon, 1 / TICKS_A_SECOND),
@@ -42,13 +43,19 @@ def _row(result: Result) -> list[str]:
     }
     limit = max(floors, key=floors.__getitem__)
     many = result.bytes < result.files * 2**20
-    files, size = result.files / floors[limit], result.bytes / floors[limit]
+
+    def rate(seconds: float) -> str:
+        if many:
+            return f"{float(f'{result.files / seconds:.2g}'):,.0f} files/s"
+        return f"{result.bytes / seconds / 1e9:.1f} GB/s"
+
     return [
         result.title,
         f"{cpu / result.files * 1000:.3f}" if many else "",
         f"{cpu / result.bytes * 2**30:.2f}" if result.bytes else "",
         f"{daemon / cpu:.1%}",
         f"{lead / cpu:.0%}" if lead else "",
-        f"{float(f'{files:.2g}'):,.0f} files/s" if many else f"{size / 1e9:.1f} GB/s",
+        rate(floors[limit]),
         limit,
+        rate(max(floors[limit], lead)) if lead else "",
     ]

@@ -10,7 +10,6 @@ server, and so its latency and a share of its quota. A refused request is repeat
 import contextlib
 import http.client
 import os
-import subprocess
 import sys
 import threading
 import time
@@ -21,8 +20,7 @@ from typing import TYPE_CHECKING
 
 import mfusepy
 
-from benchmarks import BenchmarkError
-from benchmarks.programs import find
+from benchmarks.slow_mount import mounted_by
 
 if TYPE_CHECKING:
     from tests.lab.drive import DriveServer
@@ -34,17 +32,8 @@ BLOCK = 2**20
 def metered_mount(drive: "DriveServer", backing: Path, point: Path) -> Iterator[Path]:
     point.mkdir()
     arguments = [str(backing), str(point), str(drive.port), drive.sign_in.token]
-    process = subprocess.Popen([sys.executable, "-m", "benchmarks.drive_mount", *arguments])
-    try:
-        while not os.path.ismount(point):
-            if process.poll() is not None:
-                raise BenchmarkError("Cannot mount a FUSE file system. Run scripts/install-tools.")
-            time.sleep(0.05)
+    with mounted_by("benchmarks.drive_mount", arguments, point):
         yield point
-    finally:
-        process.kill()
-        process.wait()
-        subprocess.run([find("fusermount3"), "-uzq", point], check=False)
 
 
 class Metered(mfusepy.Operations):

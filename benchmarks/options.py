@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
         help="keeps uploads and results, on the disk to measure (default: %(default)s)",
     )
     add("--cifar", type=_absolute, metavar="PATH", help="CIFAR-10 as JPEGs: a folder or a tar")
-    add("--torch-python", type=_absolute, metavar="PATH", help="a Python with torchvision")
+    add("--torch-python", type=_absolute, metavar="PATH", help="a Python with torch and Pillow")
     add("--workloads", nargs="+", choices=workloads(), help="for copy (default: all)")
     add("--conditions", nargs="+", choices=CONDITIONS, help="for copy (default: all)")
     add(

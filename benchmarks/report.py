@@ -8,9 +8,9 @@ from benchmarks.targets import targets
 METHOD = """\
 Figures are the median and range of the runs. Tools in one table took turns in one run, and every
 tree was compared with the original. A peer's time includes `sync`. CPU time covers all of a tool's
-processes. Memory is the largest sum of their resident sizes, sampled every 50 ms, so shared pages
-count once for each process. Unless a table says otherwise, the origin is MinIO behind a warm nginx
-cache.
+processes. Memory is the largest sum of their proportional set sizes (PSS), which counts a shared
+page once; it is followed every 50 ms. For the idle daemon it is the resident size. Unless a table
+says otherwise, the origin is MinIO behind a warm nginx cache.
 """
 
 

@@ -1,33 +1,24 @@
-"""A FUSE mount on which each file and each folder costs a request to the origin."""
+"""A FUSE mount on which every read takes 30 ms."""
 
 import contextlib
 import os
 import subprocess
-from collections.abc import Iterator
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import BenchmarkError
-from benchmarks.contest import new_home
-from benchmarks.environments import Env, for_rclone
-from benchmarks.programs import find, wait_for
-from benchmarks.tools import rclone_remote
+from benchmarks.programs import CHECKOUT, find, wait_for
+from benchmarks.synthetic.buckets import Pictures
+from benchmarks.synthetic.fuse import READS_ATTRIBUTE
 from benchmarks.usage import sample
 
-OPTIONS = [
-    "--read-only",
-    # Past the page cache, and past the kernel's limit of 12 reads ahead at once.
-    "--direct-io",
-    "--buffer-size=0",
-    "--no-checksum",
-    "--use-server-modtime",
-    "--s3-no-head-object",
-    "--s3-list-version=2",
-    # The pool of idle connections is sized from this.
-    "--transfers=256",
-    "--attr-timeout=1m",
-]
-SLOW_MOUNT = "The mount is `rclone mount --direct-io`, made anew for each run."
+SLOW_MOUNT = (
+    "The mount is a real FUSE mount of computed files, made anew for each run. It answers each "
+    "read and each listing after 30 ms, any number at once, and the kernel keeps none of its bytes."
+)
 
 
 @dataclass(frozen=True)
@@ -39,21 +30,26 @@ class Mount:
         found = sample(self.pid)
         return found.own_cpu if found else 0
 
+    def reads(self) -> int:
+        return int(os.getxattr(self.point, READS_ATTRIBUTE))
+
 
 @contextlib.contextmanager
-def slow_mount(url: str, scratch: Path, origin: Env) -> Iterator[Mount]:
-    folder, env = new_home(scratch, origin)
-    point, log = folder / "mount", folder / "log"
-    point.mkdir()
-    command = [find("rclone"), "mount", rclone_remote(url), str(point), *OPTIONS]
-    # Its small heap would otherwise keep the collector busy.
-    env = for_rclone(env) | {"GOGC": "800"}
-    with log.open("wb") as errors, subprocess.Popen(command, env=env, stderr=errors) as process:
+def mounted_by(module: str, arguments: Sequence[str], point: Path) -> Iterator[int]:
+    """Runs a module that mounts on `point`, and gives its process id."""
+    with subprocess.Popen([sys.executable, "-m", module, *arguments], cwd=CHECKOUT) as process:
         try:
-            wait_for(lambda: os.path.ismount(point) or process.poll() is not None, "the mount")
+            wait_for(lambda: process.poll() is not None or os.path.ismount(point), "the mount")
             if process.returncode is not None:
-                raise BenchmarkError(f"rclone could not mount:\n{log.read_text()}")
-            yield Mount(point, process.pid)
+                raise BenchmarkError("Cannot mount a FUSE file system. Run scripts/install-tools.")
+            yield process.pid
         finally:
-            subprocess.run([find("fusermount3"), "-uzq", point], check=False)
             process.kill()
+            subprocess.run([find("fusermount3"), "-uzq", point], check=False)
+
+
+@contextlib.contextmanager
+def slow_mount(bucket: Pictures, scratch: Path) -> Iterator[Mount]:
+    point = Path(tempfile.mkdtemp(dir=scratch))
+    with mounted_by("benchmarks.synthetic.fuse", [bucket.name, str(point)], point) as pid:
+        yield Mount(point, pid)

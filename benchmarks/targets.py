@@ -102,7 +102,7 @@ def _targets() -> Iterator[tuple[str, str, Callable[[Results], Verdict]]]:
         "1× s5cmd+md5sum",
         copy("large-etag", 1, "s5cmd+md5sum"),
     )
-    yield "5,000 files on a slow mount †", "20× `cp -r`, 1× rclone", _mount
+    yield "5,000 files on a slow mount", "20× `cp -r`, 1× rclone", _mount
     yield "60,000 files, nothing changed", "no object read; 2× each `sync`", _refresh
     yield "Cached, with max-age †", "REST 10 ms, CLI 250 ms, at any size", _cached
     yield "Answers during a staging †", "99% within 100 ms", _busy

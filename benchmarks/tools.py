@@ -50,10 +50,12 @@ def rclone_remote(source: str) -> str:
 
 def rclone(source: str, folder: Path, env: Env) -> Copy:
     tree = folder / "tree"
-    # From a mount it would otherwise read each file twice, to compare the sums.
-    own = RCLONE_S3_TUNING if source.startswith("s3://") else ["--ignore-checksum", "--inplace"]
-    copy = ["rclone", "copy", *RCLONE_TUNING, *own, "--no-check-dest", rclone_remote(source)]
-    return Copy(tree, timed([*copy, tree], env=for_rclone(env)))
+    copy = ["rclone", "copy", *RCLONE_TUNING, "--no-check-dest"]
+    if source.startswith("s3://"):
+        copy, env = [*copy, *RCLONE_S3_TUNING], for_rclone(env)
+    else:
+        copy += ["--ignore-checksum", "--inplace"]  # No second read, and no rename.
+    return Copy(tree, timed([*copy, rclone_remote(source), tree], env=env))
 
 
 def s3fs(source: str, folder: Path, env: Env) -> Copy:

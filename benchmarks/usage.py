@@ -1,7 +1,9 @@
 """What a piece of work costs, over all the processes that take part in it."""
 
 import os
+import re
 import resource
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +13,7 @@ from typing import NamedTuple
 from benchmarks.results import Run
 
 SAMPLE_SECONDS = 0.05
+PSS_BUDGET = 0.005  # Of one core.
 TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 
 
@@ -76,13 +79,15 @@ class Participants:
         cpu = {"cpu": ended.ru_utime + ended.ru_stime + running}
         if self.daemon in self.last_seen:
             cpu["daemon_cpu"] = self.last_seen[self.daemon].own_cpu
+            # The daemon's child forks the workers, and the first of them leads.
+            forkers = {pid for pid, each in self.last_seen.items() if each.parent == self.daemon}
             workers = [
                 (each.started, pid, each.own_cpu)
                 for pid, each in self.last_seen.items()
-                if each.parent == self.daemon
+                if each.parent in forkers
             ]
             if workers:
-                cpu["lead_cpu"] = min(workers)[2]  # The first to be hired leads.
+                cpu["lead_cpu"] = min(workers)[2]
         return cpu
 
 
@@ -103,12 +108,32 @@ def measure(work: Callable[[], object], daemon: Callable[[], int | None] = lambd
 
 
 def _peak_memory(participants: Participants, done: Event) -> int:
-    """The largest sum of resident sizes. Pages that processes share count once for each."""
+    """The largest sum of proportional set sizes (PSS).
+
+    PSS is costly to read. Between readings, it is taken to move as the resident sizes do.
+    """
     peak, finished = 0, False
+    shared: dict[int, int] = {}
+    next_reading = 0.0
     while not finished:
         finished = done.wait(SAMPLE_SECONDS)
         # Until it runs its program, a new process shows all of its parent's memory.
         known = set(participants.last_seen)
-        samples = participants.samples()
-        peak = max(peak, sum(each.resident for pid, each in samples.items() if pid in known))
+        sizes = {pid: s.resident for pid, s in participants.samples().items() if pid in known}
+        if sizes.keys() != shared.keys() or time.monotonic() >= next_reading:
+            began = time.thread_time()
+            shared = {pid: _others_share(pid) for pid in sizes}
+            next_reading = time.monotonic() + (time.thread_time() - began) / PSS_BUDGET
+        counted = (size - share for pid, size in sizes.items() if (share := shared[pid]) < size)
+        peak = max(peak, sum(counted))
     return peak
+
+
+def _others_share(pid: int) -> int:
+    """The resident size less the proportional one, or everything if the process has ended."""
+    try:
+        with open(f"/proc/{pid}/smaps_rollup", "rb") as file:
+            resident, proportional = map(int, re.findall(rb"\n[RP]ss: +(\d+)", file.read()))
+    except (FileNotFoundError, ProcessLookupError, ValueError):
+        return sys.maxsize
+    return (resident - proportional) * 1024

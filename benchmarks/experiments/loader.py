@@ -19,12 +19,12 @@ DIRECT = "direct reads"
 
 
 def loader(bench: Bench) -> Iterator[Result]:
-    bucket, origin = Pictures(bench.sizes.loader_files, 10), bench.synthetic
+    bucket = Pictures(bench.sizes.loader_files, 10)
 
     def once(way: str) -> Run:
-        folder, env = new_home(bench.scratch, origin.env)
-        reads, staging = origin.reads(), 0.0
-        with slow_mount(bucket.url, bench.scratch, origin.env) as mounted:
+        folder, env = new_home(bench.scratch, {})
+        staging = 0.0
+        with slow_mount(bucket, bench.scratch) as mounted:
             data: Path = mounted.point
             if way == OURS:
                 with cache_in(folder, env) as cache:
@@ -33,19 +33,20 @@ def loader(bench: Bench) -> Iterator[Result]:
                 check_copy(data, Digests(bucket))
             script = [CHECKOUT / "benchmarks/torch_epochs.py", data, str(EPOCHS), str(WORKERS)]
             seen = json.loads(run(str(bench.torch_python), "-I", *script, env=env))
+            reads = mounted.reads()
         if seen["images"] != EPOCHS * bucket.count:
             raise BenchmarkError(f"The loader gave {seen['images']:,} images.")
         return {
             "wall": staging + sum(seen["seconds"]),
             "staging": staging,
             **{f"epoch_{number}": each for number, each in enumerate(seen["seconds"], 1)},
-            "reads": origin.reads() - reads,
+            "reads": reads,
         }
 
     notes = [
-        f"ImageFolder with {WORKERS} workers and no model. Importing torch is not timed.",
+        f"The loader decodes in {WORKERS} workers, with no model. Importing torch is not timed.",
         SLOW_MOUNT,
     ]
     title = f"Three PyTorch epochs over {bucket.count:,} files on the mount"
     rows = in_turn([OURS, DIRECT], 1, once)
-    yield Result("loader", title, rows, bucket.count, notes=notes, stand_in=True)
+    yield Result("loader", title, rows, bucket.count, notes=notes)

@@ -13,23 +13,20 @@ FOLDERS = 25
 
 
 def mount(bench: Bench) -> Iterator[Result]:
-    bucket, origin = Pictures(bench.sizes.mounted_files, FOLDERS), bench.synthetic
+    bucket = Pictures(bench.sizes.mounted_files, FOLDERS)
     subsets = {}
 
     def once(tool: str) -> Run:
-        with slow_mount(bucket.url, bench.scratch, origin.env) as mounted:
+        with slow_mount(bucket, bench.scratch) as mounted:
             dataset = Dataset(str(mounted.point), Digests(bucket))
             if tool == "cp":  # It reads one file at a time, so every folder takes as long.
                 dataset = dataset.subfolder(bucket.key(0).partition("/")[0])
                 subsets[tool] = len(dataset.digests)
-                next(mounted.point.iterdir())  # The top is listed once, not for each folder.
-            reads, cpu = origin.reads(), mounted.cpu()
-            figures = checked_copy(TOOLS[tool], dataset, bench.scratch, origin.env)
-            figures |= {"reads": origin.reads() - reads, "mount_cpu": mounted.cpu() - cpu}
+            cpu = mounted.cpu()
+            figures = checked_copy(TOOLS[tool], dataset, bench.scratch, {})
+            figures |= {"reads": mounted.reads(), "mount_cpu": mounted.cpu() - cpu}
         return scaled(figures, bucket.count / len(dataset.digests))
 
     rows = in_turn(bench.chosen([OURS, "rclone", "cp"]), bench.rounds, once)
     title = f"{bucket.count:,} small files on a FUSE mount"
-    yield Result(
-        "mount", title, rows, bucket.count, bucket.size, [SLOW_MOUNT], subsets, stand_in=True
-    )
+    yield Result("mount", title, rows, bucket.count, bucket.size, [SLOW_MOUNT], subsets)

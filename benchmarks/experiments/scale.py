@@ -89,7 +89,7 @@ class Trial:
 
         def begin() -> None:
             clients.append(cache.start_command("stage", self._bucket.url))
-            wait_for(is_halfway, "half of the files", PATIENCE)
+            wait_for(is_halfway, "half of the files", PATIENCE, every=0.1)
 
         try:
             return cache.measure(begin)
@@ -121,7 +121,7 @@ class Trial:
             def evict() -> None:
                 cache.command("evict", self._bucket.url)
                 trash = cache.root / TRASH
-                wait_for(lambda: not any(trash.iterdir()), "the deletion", PATIENCE)
+                wait_for(lambda: not any(trash.iterdir()), "the deletion", PATIENCE, every=0.1)
 
             self._note(EVICTION, cache.measure(evict))
         if left := [v["path"] for v in dataset["versions"] if Path(v["path"]).exists()]:
