@@ -6,7 +6,7 @@ import textwrap
 
 import click
 
-from stagecache.cli.flags import json_flag, settings_flags
+from stagecache.cli.flags import json_flag, settings_flags, user_flag
 from stagecache.cli.output import print_json, print_text
 
 
@@ -14,7 +14,10 @@ from stagecache.cli.output import print_json, print_text
 @click.argument("source", required=False)
 @json_flag
 @settings_flags
-def doctor(source: str | None, as_json: bool, config: str | None, **flags: object) -> int:
+@user_flag
+def doctor(
+    source: str | None, as_json: bool, root: str | None, config: str | None, user: bool
+) -> int:
     """Check the config, the daemon, the root and the credentials, and try SOURCE.
 
     It lists only the start of SOURCE, and reads a few bytes of one file.
@@ -22,7 +25,7 @@ def doctor(source: str | None, as_json: bool, config: str | None, **flags: objec
     from stagecache.cli.diagnosis import diagnose
 
     checks = []
-    for check in diagnose(source, config, flags):
+    for check in diagnose(source, config, {"root": root, "user": user or None}):
         checks.append(check)
         if not as_json:
             label = f"{check.result.upper() if check.hint else check.result:9}{check.name:13}"

@@ -30,7 +30,7 @@ def diagnose(source: str | None, config: str | None, flags: dict[str, Any]) -> I
 def _with_settings(client: Daemon, source: str | None) -> Iterator[Check]:
     settings, status = client.settings, None
     is_down = machine.service_is_down(settings)
-    if settings.system or is_down:
+    if client.is_system or is_down:
         yield from machine.service()
     try:
         if is_down:

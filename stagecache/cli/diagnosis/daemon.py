@@ -34,7 +34,7 @@ def not_running() -> StagecacheError:
 
 def reach(client: Daemon) -> Status:
     """Starts a user's daemon if need be. Unlike other commands, it waits for no restart."""
-    if client.is_local and client.settings.system:
+    if client.is_system:
         try:
             with socket.socket(socket.AF_UNIX) as line:
                 line.setblocking(False)
@@ -58,7 +58,7 @@ def describe(status: Status) -> Check:
 
 
 def probe(client: Daemon, status: Status, source: str | None) -> Iterator[Check]:
-    whose = "Your own" if client.is_local and not status.system else "The daemon's own"
+    whose = "Your own" if client.is_own else "The daemon's own"
     if not client.is_local:
         yield Check("credentials", "ok", f"{whose}, as for every request over TCP.")
         if source is not None:
