@@ -9,7 +9,7 @@ from benchmarks.workloads import workloads
 
 WIDTH, MARGIN, GUTTER, TOP = 880, 28, 40, 92
 PANEL = (WIDTH - 2 * MARGIN - GUTTER) // 2
-LABELS, VALUES, ROW, BAR = 104, 58, 23, 15
+LABELS, VALUES, ROW, BAR = 118, 58, 23, 15
 
 # It brings its own background, since a page's theme may differ from the browser's.
 STYLE = """

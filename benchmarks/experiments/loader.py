@@ -31,7 +31,7 @@ def loader(bench: Bench) -> Iterator[Result]:
                     copy = cache.timed_stage(str(data))
                 data, staging = copy.tree, copy.figures["wall"]
                 check_copy(data, Digests(bucket))
-            script = [CHECKOUT / "benchmarks/torch_epochs.py", data, str(EPOCHS), str(WORKERS)]
+            script = map(str, [CHECKOUT / "benchmarks/torch_epochs.py", data, EPOCHS, WORKERS])
             seen = json.loads(run(str(bench.torch_python), "-I", *script, env=env))
             reads = mounted.reads()
         if seen["images"] != EPOCHS * bucket.count:

@@ -1,6 +1,7 @@
 """A dataset of ImageNet's number of files, against one of a tenth of that."""
 
 import logging
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -77,7 +78,7 @@ class Trial:
         return tree
 
     def _kill_halfway(self, cache: Cache, reads: int) -> Run:
-        clients = []
+        clients: list[subprocess.Popen[bytes]] = []
 
         def is_halfway() -> bool:
             ended = clients[0].poll() is not None

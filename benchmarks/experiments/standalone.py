@@ -25,4 +25,4 @@ def standalone(name: str, bench: Bench) -> Iterator[Result]:
     done = subprocess.run(command, cwd=CHECKOUT, stdout=subprocess.PIPE, text=True)
     if done.returncode:
         raise BenchmarkError(f"benchmarks.{name} exited with {done.returncode}.")
-    yield Result(name, TITLES[name], {}, notes=[done.stdout.strip()])
+    yield Result(name, TITLES[name], {}, notes=[done.stdout.strip().removeprefix("### ")])
