@@ -44,7 +44,7 @@ def _with_settings(client: Daemon, source: str | None) -> Iterator[Check]:
     elif not is_down:
         yield machine.root(settings, status)
     if status:
-        yield from daemon.probe(client, status, source)
+        yield from daemon.probe(client, source)
     else:
         for name in ("credentials", "listing", "reading") if source else ("credentials",):
             yield Check(name, "skipped", "That takes a daemon.")

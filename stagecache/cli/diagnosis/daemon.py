@@ -13,9 +13,10 @@ from stagecache._release import RELEASE
 from stagecache.cli.diagnosis.check import Check, failure
 from stagecache.client.daemon import Daemon
 from stagecache.client.requesting import request_for
+from stagecache.credentials import Credentials
 from stagecache.errors import StagecacheError, explain
 from stagecache.model import Status
-from stagecache.probes import Probe
+from stagecache.probes import CredentialPlaces, Probe
 from stagecache.units import count, format_duration
 
 T = TypeVar("T")
@@ -57,25 +58,29 @@ def describe(status: Status) -> Check:
     return Check("daemon", "warning", f"{message} This client is of release {RELEASE}.", hint)
 
 
-def probe(client: Daemon, status: Status, source: str | None) -> Iterator[Check]:
+def probe(client: Daemon, source: str | None) -> Iterator[Check]:
     whose = "Your own" if client.is_own else "The daemon's own"
-    if not client.is_local:
-        yield Check("credentials", "ok", f"{whose}, as for every request over TCP.")
-        if source is not None:
-            hint = "Run doctor on the daemon's machine, or try `stagecache plan SOURCE`."
-            yield Check("listing", "warning", "A source cannot be tried over TCP.", hint)
-        return
     try:
-        request = {} if source is None else request_for(source, {})
-        found = _within(_PROBE_SECONDS, lambda: client.call_as_user(Probe, "/probes", request))
+        if not client.is_local:
+            yield Check("credentials", "ok", f"{whose}, as for every request over TCP.")
+            if source is not None:
+                hint = "Run doctor on the daemon's machine, or try `stagecache plan SOURCE`."
+                yield Check("listing", "warning", "A source cannot be tried over TCP.", hint)
+        elif source is None:
+            places = ", ".join(_places(client)) or "none, unless the machine has a cloud role"
+            yield Check("credentials", "ok", f"{whose}: {places}.")
+        else:
+            request = request_for(source, {})
+            found = _within(_PROBE_SECONDS, lambda: client.call_as_user(Probe, "/probes", request))
+            yield from _steps(found, whose)
     except StagecacheError as error:
         yield failure("credentials" if source is None else "listing", error)
-        return
-    if source is None:
-        places = ", ".join(found.available) or "none, unless the machine has a cloud role"
-        yield Check("credentials", "ok", f"{whose}: {places}.")
-    else:
-        yield from _steps(found, whose)
+
+
+def _places(client: Daemon) -> list[str]:
+    if client.is_own:
+        return CredentialPlaces.of(Credentials.of_this_process(client.settings.remotes)).places
+    return client.call(CredentialPlaces, "GET", "/private/credential-places").places
 
 
 def _steps(found: Probe, whose: str) -> Iterator[Check]:
