@@ -31,7 +31,7 @@ def page(status: int) -> Response:
     headers = {
         "content-security-policy": policy,
         "cache-control": "no-store",
-        "referrer-policy": "no-referrer",  # The link holds a token.
+        "referrer-policy": "strict-origin",  # The link holds a token.
         "x-content-type-options": "nosniff",
     }
     if status == 401:

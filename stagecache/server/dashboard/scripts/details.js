@@ -28,7 +28,7 @@ function versionSection(version, index) {
     .map(([kind, words]) => h("p", `${count(version.verified[kind], "file")} by ${words}`));
   const tallies = (counts) =>
     Object.entries(counts).map(([name, files]) =>
-      h("span.pair", name, h("span.muted", number(files))),
+      h("span.pair", name === "." ? "(top)" : name, h("span.muted", number(files))),
     );
   return h(
     "section",
@@ -113,6 +113,7 @@ function fileBrowser(id) {
 }
 
 function showDataset(id) {
+  act("open", id, () => reread(id)); // A job may have begun or ended since the last listing.
   const files = fileBrowser(id);
   const action = (name, verb, props) => button("", props, icon(name), verb);
   openDialog("drawer", "Dataset", (close) => {

@@ -25,7 +25,9 @@ function diskSlices({ used, unfinished }) {
     { label: "Unfinished copies", bytes: unfinished, shade: "unfinished" },
   );
   if (rest - arriving > used / 100) {
-    slices.push({ label: "Old versions, overhead", bytes: rest - arriving, shade: "overhead" });
+    // Only an admin is told of every dataset.
+    const label = state.status.admin ? "Old versions, overhead" : "Other data";
+    slices.push({ label, bytes: rest - arriving, shade: "overhead" });
   }
   return slices.filter((slice) => slice.bytes > 0);
 }

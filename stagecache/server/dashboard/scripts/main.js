@@ -24,7 +24,6 @@ function signInView() {
     type: "password",
     required: "",
     autocomplete: "off",
-    autofocus: "",
   };
   return h(
     "main.entrance",

@@ -1,26 +1,25 @@
 // Keeping the state fresh. Only the status is cheap, so it tells when the rest is worth asking for.
 
-const PAUSE = { busy: 1000, idle: 2000, outage: 3000, mirrors: 5000, datasets: 30000 };
+const PAUSE = { busy: 1000, idle: 2000, outage: 3000, mirrors: 5000, few: 10000, many: 30000 };
+const FEW_DATASETS = 100;
 const PATIENCE = 20000;
 const REST_PER_LISTING = 20; // So that listing datasets takes a twentieth of the daemon's time.
 const MOST_FAILURES = 50;
 
 const polling = { timer: null, round: null, mirrorsAt: 0, listing: null, ended: new Set() };
 
-function signIn(token) {
-  Object.assign(state, nothingKnown(), { token, rejected: false });
+/** Without a token, this signs out. */
+function signIn(token, rejected = false) {
+  Object.assign(state, nothingKnown(), { token, rejected });
   Object.assign(polling, { mirrorsAt: 0, listing: null, ended: new Set() });
   memory.set("token", token);
   closeDialogs();
   render();
+  if (document.hasFocus()) document.querySelector("input[name=token]")?.focus();
   poll();
 }
 
-function rejectToken() {
-  signIn(null);
-  state.rejected = true;
-  render();
-}
+const rejectToken = () => signIn(null, true);
 
 /** Drops the round under way, whose answers may predate what the user has just done. */
 async function poll() {
@@ -54,10 +53,11 @@ async function refresh(get) {
     polling.mirrorsAt = Date.now();
   }
   const [last, began, signs] = [polling.listing, Date.now(), signsOfChange()];
-  if (last && began - last.at < (signs === last.signs ? PAUSE.datasets : last.rest)) return;
+  const pause = state.datasets?.length > FEW_DATASETS ? PAUSE.many : PAUSE.few;
+  if (last && began - last.at < (signs === last.signs ? pause : last.rest)) return;
   render();
   state.datasets = (await get("datasets")).datasets;
-  const rest = Math.min(PAUSE.datasets, REST_PER_LISTING * (Date.now() - began));
+  const rest = Math.min(pause, REST_PER_LISTING * (Date.now() - began));
   polling.listing = { at: Date.now(), rest, signs };
 }
 

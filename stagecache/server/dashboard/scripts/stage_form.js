@@ -58,7 +58,7 @@ function stageOptions() {
       ),
     ),
     tick("extract", "Extract archives"),
-    isAdmin() && tick("mirror", "Keep it fresh, as a mirror"),
+    tick("mirror", "Keep it fresh, as a mirror"),
   );
 }
 

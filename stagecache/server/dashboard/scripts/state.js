@@ -20,5 +20,4 @@ const pinsOf = (dataset) => leasesOf(dataset).filter((lease) => lease.kind === "
 const datasetOf = (id) => state.datasets?.find((dataset) => dataset.id === id);
 
 // The daemon decides; this only spares the user a refusal.
-const isAdmin = () => state.status.admin;
-const actsFor = (user) => isAdmin() || user === state.status.user;
+const actsFor = (user) => state.status.admin || user === state.status.user;
