@@ -1,8 +1,8 @@
 # From the top of the checkout: docker build -f docker/Dockerfile -t stagecache .
 # BASE needs a shell, and Python 3.10 or newer with venv.
 ARG BASE=python:3.13-slim
+FROM ${BASE}
 
-FROM ${BASE} AS build
 # Optional parts, such as [images,sftp].
 ARG EXTRAS=""
 ARG PIP_INDEX_URL
@@ -11,17 +11,15 @@ COPY service /source/service
 COPY stagecache /source/stagecache
 RUN python3 -m venv /opt/stagecache \
  && /opt/stagecache/bin/pip install --quiet --no-cache-dir --no-compile "/source${EXTRAS}" \
- && rm -r /opt/stagecache/bin/pip* /opt/stagecache/lib/python*/site-packages/pip*
+ && rm -r /source /opt/stagecache/bin/pip* /opt/stagecache/lib/python*/site-packages/pip*
 # The daemon's user cannot write bytecode. Most of the cloud SDKs is never loaded, so compile
 # only stagecache and what it imports.
-RUN env -u PYTHONDONTWRITEBYTECODE /opt/stagecache/bin/python -c \
-    'import google.auth.transport.requests, pkgutil, stagecache; \
-     [__import__(found.name) for found in pkgutil.walk_packages(stagecache.__path__, "stagecache.") \
-      if not found.name.endswith("__main__")]'
-
-FROM ${BASE}
-COPY --from=build /opt/stagecache /opt/stagecache
+RUN /opt/stagecache/bin/python -m compileall -q /opt/stagecache/lib/python*/site-packages/stagecache \
+ && /opt/stagecache/bin/python -E -c 'import google.auth.transport.requests, uvloop, \
+      stagecache.cli, stagecache.server.serving, stagecache.engine.worker.service, \
+      stagecache.sources.s3_sign_in, stagecache.sources.generic'
 COPY docker/health.py /opt/stagecache/
+
 # A new volume takes its owner from the folder that it is mounted on.
 RUN echo stagecache:x:10001:10001::/var/lib/stagecache:/bin/sh >>/etc/passwd \
  && echo stagecache:x:10001: >>/etc/group \

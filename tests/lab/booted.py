@@ -39,9 +39,8 @@ class BootedNode:
             (self.folder / name).mkdir()
             (self.folder / name).chmod(0o755)
         (self.folder / "lower").symlink_to(ROOT)
-        self._cgroups = [
-            parent / f"stagecache-test-{uuid.uuid4().hex}" for parent in _own_cgroups()
-        ]
+        name = f"stagecache-test-{uuid.uuid4().hex}"  # nspawn wants one path in all hierarchies.
+        self._cgroups = [parent / name for parent in _own_cgroups()]
         for cgroup in self._cgroups:
             cgroup.mkdir()
         log = self.folder / "console.log"

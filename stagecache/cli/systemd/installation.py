@@ -42,8 +42,7 @@ class Installation(ABC):
 
     def describe(self) -> None:
         for path, text in self._texts.items():
-            if not _holds(path, text):
-                print(f"### {path}\n{text}")
+            print(f"### {path}\n{text}")
         say(f"A real run would write what is shown, and {self._summary()}.")
         for obstacle in self._obstacles():
             say(f"Warning: a real run would be refused. {obstacle}")
