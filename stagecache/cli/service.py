@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import click
 
+from stagecache.client.daemon import expect_unix
+
 
 @click.command("install-service")
 @click.option("--user", is_flag=True, help="Your own daemon, under your own systemd.")
@@ -15,6 +17,8 @@ def install_service(user: bool, root: str | None, no_start: bool, dry_run: bool)
 
     Run it again after an upgrade, or after changing the root or adding credentials.
     """
+    expect_unix()
+
     from stagecache.cli.systemd.installation import SystemInstallation, UserInstallation
 
     installation = (UserInstallation if user else SystemInstallation)(root, start=not no_start)

@@ -15,6 +15,7 @@ from tests.lab.parts import program, wait_until
 
 PATH = "/usr/local/bin:/usr/bin:/usr/sbin"
 USERS = {"root": 0, "alice": 1000}
+ENDING_WITH_US = ["setpriv", "--pdeathsig", "KILL"]
 # The mounts exist only in this namespace, and so end with the container.
 BOOT = """
     for cgroup in "$@"; do echo $$ >"$cgroup/cgroup.procs"; done
@@ -46,7 +47,7 @@ class BootedNode:
         log = self.folder / "console.log"
         with log.open("w") as console:
             self._nspawn = subprocess.Popen(
-                ["unshare", "--mount", "sh", "-ec", BOOT, "sh", *self._cgroups],
+                [*ENDING_WITH_US, "unshare", "--mount", "sh", "-ec", BOOT, "sh", *self._cgroups],
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=console,
