@@ -74,3 +74,34 @@ def test_a_wrong_secret_is_not_repeated(node, name, value):
     message = refusal(node, env={f"STAGECACHE_{name}": value})
     assert name in message
     assert "hunter2" not in message
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('admin_grup = "root"', "Did you mean 'admin_group'"),
+        ('admin_group = "no such group"', "getent group"),
+        ('[[alow]]\nsource = "/a"', "Did you mean 'allow'"),
+        ('[allow]\nsource = "/a"', "[[allow]]"),
+        ('[[allow]]\nsorce = "/a"', "'sorce'. Did you mean 'source'"),
+        ('[[allow]]\nsource = "/a"\ngroup = "no such group"', "getent group"),
+        ('[[allow]]\nsource = "s3://bucket/*"', "covers all that lies below"),
+        ('[[allow]]\nsource = "sftp://"', "any host"),
+        ('[[allow]]\nsource = "https://me:hunter2@127.0.0.1/a"', "named remote"),
+        ('[remotes.s3]\nendpoint_ulr = "a"', "'endpoint_ulr'. Did you mean 'endpoint_url'"),
+        ('allow_origins = ["*"]', "origins without a path"),
+        ('tls_cert = "a.pem"', "Set both"),
+        ('token_file = "absent"', "token_file"),
+    ],
+)
+def test_a_system_daemon_does_not_start_on_a_wrong_file(node, text, said):
+    path = node.configure("\ufeff" + text.replace("\n", "\r\n"))
+    result = node.run("serve", "--system", "--config", path)
+    assert (result.returncode, node.root.exists()) == (2, False)
+    assert said in result.stderr.replace("\n", " ")
+    assert "hunter2" not in result.stderr
+
+
+def test_a_users_daemon_does_not_ignore_an_allow_list(node):
+    node.configure('[[allow]]\nsource = "/a"')
+    assert "serve --system" in refusal(node)

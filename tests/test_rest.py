@@ -149,3 +149,26 @@ def test_cancelling_the_last_request_ends_the_transfer(user, scripted_s3):
     connections = scripted_s3.front._listener.connections
     wait_until(lambda: not connections, timeout=15, what="the transfer to hang up")
     assert read_tree(user.stage(source, env=scripted_s3.env)["path"]) == {"a": b"1" * 1000}
+
+
+def test_max_age_0_shares_no_listing_that_began_before_it(user, scripted_s3, gate):
+    def ask():
+        arguments = (scripted_s3.url("d"), "--no-wait", "--max-age", "0")
+        return user.stage(*arguments, env=scripted_s3.env)["id"]
+
+    early = ask()
+    wait_until(lambda: scripted_s3.front.downloads("last"))
+    scripted_s3.put("d/new", b"1")
+    late = [ask(), ask()]
+    gate.set()
+    ends = [user.rest("GET", f"/v1/stagings/{name}?wait=60")[1] for name in (early, *late)]
+    assert [staging["files"] for staging in ends] == [2, 3, 3]
+    assert len(scripted_s3.front.listings()) == 2
+
+
+@pytest.mark.parametrize("on_bad", ["skip", "keep"])
+def test_a_version_names_its_bad_files(user, tmp_path, on_bad):
+    source = write_tree(tmp_path / "source", {"a": b"1", "cut.png": b"\x89PNG\r\n\x1a\n"})
+    dataset = user.stage(source, "--on-bad", on_bad)["dataset"]
+    (version,) = user.rest("GET", f"/v1/datasets/{dataset}")[1]["versions"]
+    assert [fault["path"] for fault in version["bad_files"]] == ["cut.png"]

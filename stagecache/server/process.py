@@ -117,12 +117,16 @@ def _listen_on_socket(root: Path, disk: Disk, mode: int) -> socket.socket:
 def _offer(root: Path) -> None:
     """Only in a folder that was made for this daemon's user, as systemd's RuntimeDirectory is."""
     link = layout.signpost()
-    with contextlib.suppress(FileNotFoundError):
+    try:
         if link.parent.stat().st_uid == os.geteuid() and layout.offered_root() != root:
             draft = link.with_suffix(".new")
             draft.unlink(missing_ok=True)
             draft.symlink_to(root)
             draft.replace(link)
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        log.warning("Cannot make %s, so clients must name the root: %s", link, error.strerror)
 
 
 def _url(listener: socket.socket, settings: Settings) -> str:

@@ -18,7 +18,7 @@ CATALOG, INDEX, MIRRORS = "catalog.db", "index.db", "mirrors.json"
 _MARKER = "stagecache-format"
 # All that a daemon may replace or delete.
 _OWN_NAMES = {
-    *(layout.SYSTEM, layout.TICKET_KEY),
+    *(layout.SYSTEM, layout.TICKET_KEY, f"{layout.TICKET_KEY}.new"),
     *(TREES, WORK, TRASH, layout.SOCKET, layout.LOG, f"{layout.LOG}.1"),
     *(name + end for name in (CATALOG, INDEX) for end in ("", "-wal", "-shm", "-journal")),
     *(name + end for name in (MIRRORS, layout.TOKEN, layout.INFO) for end in ("", ".new")),
