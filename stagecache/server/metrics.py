@@ -16,6 +16,7 @@ from stagecache._release import RELEASE
 from stagecache.engine.engine import Engine
 from stagecache.errors import Code
 from stagecache.model import ENDED, Lease, Mirror, Staging, State, Usage
+from stagecache.store.holds import Processes
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -71,7 +72,8 @@ class _Collector:
     def _cache(self) -> Iterator[Metric]:
         usage, resources = self.usage, self._engine.resources
         trees = resources.shelf.trees.values()
-        leases = [(tree, resources.shelf.leases(tree)) for tree in trees]
+        processes = Processes()
+        leases = [(tree, resources.shelf.leases(tree, processes)) for tree in trees]
         held = sum(tree.header.cost.bytes for tree, on_it in leases if on_it)
         kinds = Counter(lease.kind for _, on_it in leases for lease in on_it)
         yield _gauge("used_bytes", "Space in use, or promised to stagings.", usage.used)
