@@ -48,6 +48,10 @@ class Settings:
     allow_origins: tuple[str, ...] = ()
     admin_group: int | None = None
     allow: AllowList = field(default_factory=AllowList)
+    cluster_token: str | None = field(default=None, repr=False)
+    cluster_token_file: Path | None = None
+    peer_address: str | None = None
+    peer_ports: tuple[int, int] | None = None
     log_format: str = "text"
     workers: int | None = None
     contact_timeout: float = 10.0
@@ -89,14 +93,17 @@ def load_daemon_settings(config: _Config = None, system: bool = False, **flags: 
     if ("tls_cert" in values) != ("tls_key" in values):
         raise invalid("Only one of tls_cert and tls_key is set.", "Set both, or neither.")
     if system:
+        _read_token(values, "cluster_token")
         private = [root, "/proc", layout.SYSTEM_CONFIG.parent, path]
         private += [values.get("token_file"), values.get("tls_key")]
+        private += [values.get("cluster_token_file")]
         private += [remote.credentials_file for remote in values["remotes"].values()]
         private += [os.environ.get("CREDENTIALS_DIRECTORY")]
         values["allow"] = allow_list(rules, map(str, filter(None, private)))
-    elif rules or "admin_group" in values:
+    elif rules or values.keys() & {"admin_group", "cluster_token", "cluster_token_file"}:
         raise invalid(
-            "[[allow]] and admin_group are settings of the system daemon, and this is a user's.",
+            "[[allow]], admin_group and cluster_token are settings of the system daemon, and this "
+            "is a user's.",
             f"Run `stagecache serve --system`, or take them out of {path or 'the environment'}.",
         )
     elif layout.is_system(root):
@@ -127,7 +134,7 @@ def _gather(path: Path | None, flags: dict[str, object]) -> tuple[dict[str, Any]
         try:
             values[name] = parse(value)
         except ValueError as expected:
-            shown = "that" if name in ("token", "url") else repr(value)
+            shown = "that" if name in ("token", "cluster_token", "url") else repr(value)
             raise invalid(f"{origin} cannot be {shown}.", f"Give {expected}.") from None
     return values, rules
 
@@ -143,15 +150,15 @@ def _beside(config: Path, text: str, setting: str) -> str:
     return os.path.join(config.parent, text) if "://" not in text and text.strip() else text
 
 
-def _read_token(values: dict[str, Any]) -> None:
-    if "token" in values or not (path := values.get("token_file")):
+def _read_token(values: dict[str, Any], name: str = "token") -> None:
+    if name in values or not (path := values.get(f"{name}_file")):
         return
     try:
-        values["token"] = PARSERS["token"](path.read_text("utf-8-sig"))
+        values[name] = PARSERS[name](path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it holds no token"
+        reason = error.strerror if isinstance(error, OSError) else f"it does not hold {error}"
         raise invalid(
-            f"Cannot use the token_file {path}: {reason}.",
+            f"Cannot use the {name}_file {path}: {reason}.",
             "Name a file that holds one line of ASCII text without spaces.",
         ) from None
 

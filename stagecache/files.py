@@ -36,8 +36,8 @@ class RemoteFile(msgspec.Struct, omit_defaults=True, gc=False):
         return self.tag.startswith(_BY_CONTENT)
 
 
-class Packed(msgspec.Struct, gc=False):
-    """Where in a pack a file's bytes lie, and what they count as checked against."""
+class Packed(msgspec.Struct, omit_defaults=True, gc=False):
+    """Where in a pack or a peer's offer a file lies, and what it counts as checked against."""
 
     shard: RemoteFile
     offset: int
@@ -45,6 +45,8 @@ class Packed(msgspec.Struct, gc=False):
     verified: Verdict
     checked_against: str
     encoding: str
+    peer: int | None = None  # The number of the offer.
+    otherwise: Packed | None = None  # Where to turn from the peer, if the source is a pack.
 
 
 def by_content(path: str, size: int, blake3: str) -> RemoteFile:

@@ -24,6 +24,8 @@ class Options:
     keep_junk: bool = False
     extract: bool = False
     extract_nested: bool = False
+    shard: str | None = None
+    share: str | None = None  # No option: it names what a node fetches for a cluster.
     on_bad: Literal["fail", "skip", "keep"] = "fail"
     check: Literal["none", "quick", "full"] = "quick"
     checksums: str | None = None
@@ -40,6 +42,8 @@ class Options:
             "keep_junk": self.keep_junk,
             "extract": self.extract,
             "extract_nested": self.extract_nested,
+            "shard": self.shard,
+            "share": self.share,
         }
         return {name: value for name, value in chosen.items() if value}
 
@@ -144,6 +148,24 @@ def _checksums(value: object) -> str:
     return place.url if is_absolute(value) else place.url[1:]
 
 
+def shard_numbers(shard: str) -> tuple[int, int]:
+    index, shards = map(int, shard.split("/"))
+    return index, shards
+
+
+def _shard(value: object) -> str:
+    if value == "auto":
+        raise invalid(
+            "The shard can be 'auto' only on the command line and in Python, which see the job.",
+            "Give I/N, such as 0/4: the node's rank, from 0, and the number of nodes.",
+        )
+    if isinstance(value, str) and re.fullmatch("[0-9]{1,6}/[0-9]{1,6}", value.strip()):
+        index, shards = shard_numbers(value)
+        if index < shards:
+            return f"{index}/{shards}"
+    raise ValueError("I/N, where I counts from 0 and is less than N, such as 0/4")
+
+
 def _version(value: object) -> str:
     if not isinstance(value, str) or not re.fullmatch("v1-[0-9a-f]{64}", value.strip().lower()):
         raise ValueError("a whole version, 'v1-' and 64 hex digits, as `stagecache ls --json` has")
@@ -156,6 +178,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "keep_junk": _switch,
     "extract": _switch,
     "extract_nested": _switch,
+    "shard": _shard,
     "on_bad": _one_of("fail", "skip", "keep"),
     "check": _one_of(*_CHECKS),
     "checksums": _checksums,

@@ -56,6 +56,25 @@ def _token(value: object) -> str:
     return value.strip()
 
 
+def _cluster_token(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch("[!-~]{16,}", value.strip()):
+        raise ValueError("16 or more random ASCII characters without spaces")
+    return value.strip()
+
+
+def _peer_address(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[\w.:-]{1,255}", value.strip()):
+        raise ValueError("an interface such as ib0, or one of this node's addresses or names")
+    return value.strip()
+
+
+def _ports(value: object) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", str(value).strip())
+    if not match or not 0 < int(match[1]) <= (last := int(match[2] or match[1])) <= 65535:
+        raise ValueError("a port, or a range of them such as 8751-8760")
+    return int(match[1]), last
+
+
 def _url(value: object) -> str:
     url = str(value).strip().rstrip("/")
     url = url if "://" in url else f"http://{url}"
@@ -114,7 +133,7 @@ def _origins(value: object) -> tuple[str, ...]:
     raise ValueError('a list of origins without a path, such as ["https://hub.example.org"]')
 
 
-PATHS = ("root", "token_file", "tls_cert", "tls_key", "tls_ca")
+PATHS = ("root", "token_file", "cluster_token_file", "tls_cert", "tls_key", "tls_ca")
 PARSERS: dict[str, Callable[[object], object]] = {
     "root": _root,
     "max_size": _quota,
@@ -128,6 +147,10 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "tls_key": _file,
     "tls_ca": _file,
     "allow_origins": _origins,
+    "cluster_token": _cluster_token,
+    "cluster_token_file": _file,
+    "peer_address": _peer_address,
+    "peer_ports": _ports,
     "log_format": _log_format,
     "workers": _workers,
     "contact_timeout": _timeout,

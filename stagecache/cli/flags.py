@@ -30,6 +30,9 @@ tree_flags = _together(
     click.option("--exclude", multiple=True, metavar="PATTERN", help="Not these. Both can repeat."),
     click.option("--keep-junk", "--keep_junk", is_flag=True, help="Keep .DS_Store and the like."),
     click.option(
+        "--shard", metavar="I/N", help="One of N equal parts, from 0; or auto, for this node's."
+    ),
+    click.option(
         "--on-bad",
         "--on_bad",
         type=click.Choice(["fail", "skip", "keep"]),

@@ -14,6 +14,7 @@ from stagecache.client.leases import JobLease
 from stagecache.client.manifests import files_of, in_order
 from stagecache.client.obtaining import Obtainer, Place
 from stagecache.client.progress import contents
+from stagecache.client.ranks import own_shard
 from stagecache.client.requesting import request_for
 from stagecache.model import Notice, Staging
 from stagecache.options import parse_options
@@ -29,6 +30,7 @@ class Staged:
     source: str
     dataset: str
     version: str
+    listing: str | None
     stale: bool
     warnings: list[Notice]
 
@@ -40,6 +42,7 @@ class Staged:
         self.source = staging.source
         self.dataset = staging.dataset or ""
         self.version = staging.version or ""
+        self.listing = staging.listing
         self.stale = staging.stale
         self.warnings = staging.warnings
         self._staging = staging
@@ -97,6 +100,7 @@ def stage(
     keep_junk: bool = False,
     extract: bool = False,
     extract_nested: bool = False,
+    shard: str | None = None,
     on_bad: Literal["fail", "skip", "keep"] = "fail",
     check: Literal["none", "quick", "full"] = "quick",
     checksums: Place = None,
@@ -123,6 +127,7 @@ def stage(
         "keep_junk": keep_junk,
         "extract": extract,
         "extract_nested": extract_nested,
+        "shard": own_shard() if shard == "auto" else shard,
         "on_bad": on_bad,
         "check": check,
         "checksums": os.fspath(checksums) if isinstance(checksums, os.PathLike) else checksums,

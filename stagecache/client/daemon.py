@@ -85,14 +85,15 @@ class Daemon:
         if not self.is_local:
             return self.call(kind, "POST", f"/v1{route}", request)
         if self.is_system:
-            return self._call_system(kind, f"/private{route}", request or {}, more.get("id"))
+            return self._call_system(kind, f"/private{route}", request or {}, more)
         credentials = Credentials.of_this_process(self.settings.remotes)
         body = {"credentials": credentials, "request": request or {}, **more}
         return self.call(kind, "POST", f"/private{route}", body)
 
-    def _call_system(self, kind: type[T], route: str, request: Any, name: object) -> T:
+    def _call_system(self, kind: type[T], route: str, request: Any, more: dict[str, object]) -> T:
+        more = {name: value for name, value in more.items() if name not in ("pack", "limits")}
         try:
-            return self.call(kind, "POST", route, {"request": request, "id": name})
+            return self.call(kind, "POST", route, {"request": request, **more})
         except StagecacheError as error:
             # The daemon follows no link outside its allow list, but one may lead into it.
             source = str(request.get("source"))
@@ -100,7 +101,7 @@ class Daemon:
                 raise
             if (real := os.path.realpath(source)) == source:
                 raise
-        return self.call(kind, "POST", route, {"request": request | {"source": real}, "id": name})
+        return self.call(kind, "POST", route, {"request": request | {"source": real}, **more})
 
     def stop(self) -> bool:
         """Returns when it has ended; False if none was running."""

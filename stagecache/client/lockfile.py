@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 import stat
@@ -13,7 +14,7 @@ import msgspec
 
 from stagecache.errors import StagecacheError, invalid
 from stagecache.model import Staging
-from stagecache.options import parse_options
+from stagecache.options import parse_options, shard_numbers
 
 _FORMAT = 1
 _LARGEST = 8 << 20
@@ -27,11 +28,24 @@ class _Locked:
     version: str
 
 
+def _of_the_shard(path: Path, shard: str) -> Path:
+    """Each shard has a version, and so a file, of its own."""
+    index, shards = shard_numbers(shard)
+    for other in sorted(glob.glob(f"{glob.escape(str(path))}.[0-9]*-of-*[0-9]")):
+        if not other.endswith(f"-of-{shards}"):
+            raise invalid(
+                f"{other} locks the data in another number of shards than {shards}.",
+                "Use as many shards as before, or delete those files to lock anew.",
+            )
+    return Path(f"{path}.{index}-of-{shards}")
+
+
 class LockFile:
     def __init__(self, path: Path, request: dict[str, Any]) -> None:
         """Adds the recorded version to the request."""
-        self._path = path = Path(os.path.realpath(path))  # A link to it stays a link.
         options = parse_options({k: v for k, v in request.items() if k != "source"})
+        path = _of_the_shard(path, options.shard) if options.shard else path
+        self._path = path = Path(os.path.realpath(path))  # A link to it stays a link.
         self._options = options.shape()
         locked = self._read()
         if locked is None:

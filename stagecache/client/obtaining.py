@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from stagecache.client.packing import Packed, Packer
 
 Place = str | os.PathLike[str] | None
+_Stage = Callable[[dict[str, Any]], Staging]
 _MOST_VANISHINGS = 3
 
 
@@ -115,36 +116,7 @@ class Obtainer:
     def _hold(self, for_job: bool) -> tuple[Staging, JobLease]:
         usual = 0 if for_job or self.copy_to else None
         timed = parse_options({"hold": self.request.get("hold", usual)}).hold > 0
-        brief = self.request | {"hold": SHORT_HOLD}
-        if not self.daemon.is_local:
-            return self._hold_by_renewing(timed)
-        for _ in range(_MOST_VANISHINGS):
-            staging = self._follow(self.request if timed else brief)
-            # If this process was suspended for long, the timed lease may have run out.
-            try:
-                lease = ProcessLease(staging.path or "")
-            except FileNotFoundError:
-                continue
-            except (BlockingIOError, PermissionError) as error:
-                if staging.lease:
-                    give_up(self.daemon, staging.lease.id)
-                if isinstance(error, PermissionError):
-                    raise _closed(staging.path) from None
-                return self._hold_by_renewing(timed)  # Another reader has locked it for itself.
-            if staging.lease and not timed:
-                give_up(self.daemon, staging.lease.id)
-                staging.lease = None
-            return staging, lease
-        raise _out_of_sight(staging.path)
-
-    def _hold_by_renewing(self, timed: bool) -> tuple[Staging, JobLease]:
-        staging = self._follow(self.request | {"hold": SHORT_HOLD})
-        renewed = RenewedLease(self.daemon, self.request, staging)
-        staging.lease = None
-        if timed:
-            again = self.request | {"version": staging.version}
-            staging.lease = follow(self.daemon, again, lambda _: None).lease
-        return staging, renewed
+        return hold_for_process(self.daemon, self.request, timed, self._follow)
 
     def _follow(self, request: dict[str, Any]) -> Staging:
         if self._packer:
@@ -173,6 +145,47 @@ class Obtainer:
                 display.show(staging)
 
         return show
+
+
+def hold_for_process(
+    daemon: Daemon, request: dict[str, Any], timed: bool, stage: _Stage
+) -> tuple[Staging, JobLease]:
+    """With `timed`, the lease that the request asks for stays as well."""
+    brief = request | {"hold": SHORT_HOLD}
+    if not daemon.is_local:
+        return _hold_by_renewing(daemon, request, timed, stage)
+    for _ in range(_MOST_VANISHINGS):
+        staging = stage(request if timed else brief)
+        # If this process was suspended for long, the timed lease may have run out.
+        try:
+            lease = ProcessLease(staging.path or "")
+        except FileNotFoundError:
+            continue
+        except (BlockingIOError, PermissionError) as error:
+            if staging.lease:
+                give_up(daemon, staging.lease.id)
+            if isinstance(error, PermissionError):
+                raise _closed(staging.path) from None
+            return _hold_by_renewing(
+                daemon, request, timed, stage
+            )  # Another reader has locked it for it
+        if staging.lease and not timed:
+            give_up(daemon, staging.lease.id)
+            staging.lease = None
+        return staging, lease
+    raise _out_of_sight(staging.path)
+
+
+def _hold_by_renewing(
+    daemon: Daemon, request: dict[str, Any], timed: bool, stage: _Stage
+) -> tuple[Staging, JobLease]:
+    staging = stage(request | {"hold": SHORT_HOLD})
+    renewed = RenewedLease(daemon, request, staging)
+    staging.lease = None
+    if timed:
+        again = request | {"version": staging.version}
+        staging.lease = follow(daemon, again, lambda _: None).lease
+    return staging, renewed
 
 
 def _out_of_sight(path: str | None) -> StagecacheError:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from stagecache.client.daemon import Daemon
+from stagecache.client.ranks import own_shard
 from stagecache.location import absolute
 from stagecache.model import ENDED, Staging
 
-_POLL_SECONDS = 0.25
+POLL_SECONDS = 0.25
 
 
 def request_for(source: object, options: Mapping[str, object]) -> dict[str, Any]:
@@ -20,6 +21,8 @@ def request_for(source: object, options: Mapping[str, object]) -> dict[str, Any]
     if isinstance(listed, (str, os.PathLike)):
         local = absolute(listed)
         options = {**options, "checksums": local if os.path.isfile(local) else os.fspath(listed)}
+    if options.get("shard") == "auto":
+        options = {**options, "shard": own_shard()}
     given = {name: value for name, value in options.items() if value not in (None, (), [])}
     return {"source": named} | {name: value for name, value in given.items() if value is not False}
 
@@ -37,11 +40,11 @@ def new_name() -> str:
 
 def follow(daemon: Daemon, request: Mapping[str, Any], show: Callable[[Staging], None]) -> Staging:
     name = new_name()
-    staging = submit(daemon, request, name, _POLL_SECONDS)
+    staging = submit(daemon, request, name, POLL_SECONDS)
     while staging.state not in ENDED:
         show(staging)
         if daemon.is_local:  # Asking again gives a new daemon the credentials to go on with.
-            staging = submit(daemon, request, name, _POLL_SECONDS)
+            staging = submit(daemon, request, name, POLL_SECONDS)
         else:
-            staging = daemon.call(Staging, "GET", f"/v1/stagings/{staging.id}?wait={_POLL_SECONDS}")
+            staging = daemon.call(Staging, "GET", f"/v1/stagings/{staging.id}?wait={POLL_SECONDS}")
     return staging

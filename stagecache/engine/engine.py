@@ -7,6 +7,7 @@ from stagecache.engine.datasets import Datasets
 from stagecache.engine.jobs import Jobs
 from stagecache.engine.mirrors import Mirrors
 from stagecache.engine.resources import Resources
+from stagecache.engine.sessions import Sessions
 from stagecache.engine.stagings import Stagings
 from stagecache.store.catalog import Catalog
 from stagecache.store.disk import Disk
@@ -25,20 +26,23 @@ class Engine:
         self.mirrors = Mirrors(self.resources)
         self.stagings = Stagings(self.resources, self._catalog, jobs)
         self.datasets = Datasets(self.resources, jobs)
+        self.sessions = Sessions(self.resources, self.stagings, self.datasets)
 
     @property
     def busy(self) -> bool:
-        return self.stagings.busy or bool(self.mirrors.all())
+        return self.stagings.busy or self.sessions.busy or bool(self.mirrors.all())
 
     async def reconfigure(self, settings: Settings) -> None:
         """Raises before it changes anything."""
         configured = self.mirrors.configured_by(settings)
         self.resources.reconfigure(settings)
         self.stagings.end_those_not_allowed()
+        self.sessions.end_outdated()
         await self.mirrors.keep_configured(configured)
 
     async def drain(self) -> None:
         """End all work, resumably."""
+        self.sessions.close()
         await self.mirrors.close()
         await self.stagings.close()
         await self.resources.close()

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import time
-from collections.abc import Iterator
 
-from stagecache.callers import USE_YOUR_OWN
-from stagecache.engine.channel import Signal
+from stagecache.engine.explaining import explaining, without_secrets
 from stagecache.engine.messages import Need
 from stagecache.engine.passes import Passes, Replaced, Result
 from stagecache.engine.resources import Request, Resources
 from stagecache.engine.space import Claim
-from stagecache.errors import StagecacheError, explain, hide, name_some
+from stagecache.errors import StagecacheError, name_some
 from stagecache.model import Notice
 from stagecache.store.inspection import Damage, spot_check
 from stagecache.store.manifest import Tree
@@ -22,8 +19,6 @@ from stagecache.store.workspace import Workspace
 from stagecache.units import count, format_duration
 
 __all__ = ["Job", "Result"]
-
-log = logging.getLogger(__name__)
 
 
 class Job:
@@ -55,12 +50,12 @@ class Job:
         return self._shelf.workspace(self._passes.new_claim().key)
 
     async def workspace_key(self) -> str:
-        with self._explaining():
+        with explaining(self._request, self._is_system):
             await self._identify()
         return self._passes.new_claim().key
 
     async def run(self) -> Result:
-        with self._explaining(), self._totals.counting(self.tally):
+        with explaining(self._request, self._is_system), self._totals.counting(self.tally):
             await self._identify()
             result = await self._produce()
             if result.tree.name in self._shelf.unsettled:  # Another job has just published it.
@@ -76,7 +71,7 @@ class Job:
         return result
 
     async def plan(self) -> tuple[Claim, Need]:
-        with self._explaining():
+        with explaining(self._request, self._is_system):
             await self._identify()
             tree = self._cached()
             if tree and (self._is_trusted(tree) or not (await self._passes.inspect(tree)).paths):
@@ -168,38 +163,9 @@ class Job:
         if not versions or not (result := await self._serve(versions[0])):
             return None
         age = format_duration(max(0, time.time() - result.tree.validated))
-        message = f"Using the copy that was last checked {age} ago. {self._hide(error.message)}"
+        reason = without_secrets(self._request, error.message)
+        message = f"Using the copy that was last checked {age} ago. {reason}"
         return Result(result.tree, [*result.warnings, Notice("stale", message)], stale=True)
-
-    def _hide(self, text: str) -> str:
-        request = self._request
-        return hide(text, [*request.location.secrets, *request.credentials.secrets()])
-
-    @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except Signal:
-            raise
-        except Exception as failure:
-            error = explain(failure)
-            if error.code == "internal" and error.trace:
-                log.error("Staging %s failed:\n%s", self._name, self._hide(error.trace))
-            message, hint = self._hide(error.message), self._hide(error.hint)
-            is_refusal = error.code in ("access_denied", "credentials_missing")
-            if is_refusal and self._is_system:
-                hint = (
-                    "The system daemon uses only its own rights and credentials: ask an admin. "
-                    f"{USE_YOUR_OWN} For the admin: {hint}"
-                )
-            elif is_refusal and self._request.credentials.are_the_daemons:
-                hint += (
-                    " Mirrors and REST calls use the credentials that the daemon started with: "
-                    "after you change them, restart it (`stagecache stop`)."
-                )
-            raise StagecacheError(
-                error.code, message, hint, error.retryable, error.details
-            ) from None
 
     def _not_cached(self, state: str) -> StagecacheError:
         hint = "Run it once without --offline. `stagecache ls` shows what is cached."

@@ -30,7 +30,8 @@ class Jobs:
     @contextlib.contextmanager
     def join(self, request: Request) -> Iterator[Shared]:
         """The job is cancelled when its last member leaves. Until then its tree stays."""
-        key = (request.location, replace(request.options, hold=0), request.credentials.fingerprint)
+        options = replace(request.options, hold=0)
+        key = (request.location, options, request.credentials.fingerprint, request.part)
         shared = self._joinable.get(key)
         if shared is None or shared.task.done() or not shared.job.can_serve(request):
             shared = self._joinable[key] = self._start(request)

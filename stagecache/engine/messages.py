@@ -14,10 +14,26 @@ from stagecache.files import Problem
 from stagecache.location import Location
 from stagecache.model import Notice
 from stagecache.options import Options
+from stagecache.sources.peer import Peer
 from stagecache.store.cost import Cost
 from stagecache.store.inspection import Damage
 from stagecache.store.manifest import Tree
 from stagecache.store.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Document:
+    peer: Peer
+    digest: str
+
+
+@dataclass(frozen=True)
+class Part:
+    """A node's part in a cluster operation."""
+
+    listing: Document  # Held by its own session. It stands in for the source's.
+    listed: float
+    offers: tuple[Document, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,6 +54,7 @@ class Order:
     repair: bool = False  # The base's manifest stands in for the listing.
     is_pack: bool = False  # The source is a pack, and the tree is what it restores.
     pack: Location | None = None  # A pack that may have some of the source's files.
+    part: Part | None = None
     dry: bool = False
     metered: bool = False  # Each read needs a permit.
     contacted: bool = False  # The source has answered before, so it deserves patience.
@@ -92,6 +109,7 @@ class Setbacks:
     damaged_shards: list[str] = field(default_factory=list)  # Their files came from the source.
     mismatched: list[str] = field(default_factory=list)  # With the user's checksums.
     notices: list[Notice] = field(default_factory=list)
+    peers: list[tuple[str, Notice]] = field(default_factory=list)  # By the name of each.
 
     def add(self, other: Setbacks) -> None:
         for name, entries in vars(other).items():

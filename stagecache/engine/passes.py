@@ -31,7 +31,7 @@ from stagecache.units import format_duration
 T = TypeVar("T")
 
 _MOST_PASSES = 5
-_MOST_PASSES_OF_A_REPAIR = 2  # It lists nothing anew, so waiting does not help.
+_MOST_PASSES_OF_ONE_LISTING = 2  # A repair, or a part of a cluster's: waiting does not help.
 _MOST_LOST_WORKERS = 5
 _MOST_ENDPOINTS = 10_000
 _SLOW_REVALIDATION = 10.0
@@ -147,7 +147,8 @@ class Passes:
                     if error.code == "internal":
                         self._expect_on_the_shelf(repair)  # Its manifest may have gone mid-pass.
                     setbacks += 1
-                    most = _MOST_PASSES_OF_A_REPAIR if repair else _MOST_PASSES
+                    is_fixed = repair or self._request.part
+                    most = _MOST_PASSES_OF_ONE_LISTING if is_fixed else _MOST_PASSES
                     if error.code != "source_changed" or setbacks >= most:
                         raise
                     await asyncio.sleep(0.05 * 2**setbacks)
@@ -174,6 +175,7 @@ class Passes:
             base=base,
             repair=repair is not None,
             pack=self._request.pack,
+            part=None if repair else self._request.part,
             metered=self._settled is not None or resources.bandwidth.limit is not None,
             mounts=tuple(base.header.mounts) if base else (),
             settled=self._settled,
@@ -229,7 +231,7 @@ class Passes:
             raise changed("the cached copy")  # Evicted while it was compared.
         self.keep.enter_context(self._shelf.using(tree))
         if not order.repair:
-            tree.validated = began
+            tree.validated = max(tree.validated, order.part.listed) if order.part else began
         if (took := time.time() - began) > _SLOW_REVALIDATION and not order.repair:
             message = (
                 f"Finding that nothing had changed took {format_duration(took)}. "

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import os
 
 from stagecache.credentials import Credentials
 from stagecache.engine.channel import PeerLost
-from stagecache.engine.messages import Order
 from stagecache.engine.pool import Crew
 from stagecache.engine.resources import Request, Resources
 from stagecache.errors import StagecacheError, explain, hide, to_info
@@ -34,20 +32,7 @@ class Prober:
 
     async def _try(self, location: Location, credentials: Credentials) -> Probe:
         resources = self._resources
-        order = Order(
-            location=location,
-            options=Options(),
-            settings=resources.settings,
-            workers=1,
-            dataset="",
-            key="",
-            endpoint="",
-            workspace=resources.shelf.workspace(os.urandom(8).hex()),
-            leftovers=[],
-            trees=[],
-            base=None,
-            dry=True,
-        )
+        order = resources.bare_order(location, Options())
         try:
             with Crew(resources.pool, credentials) as crew:
                 found = await (await crew.lead()).does.probe(order)

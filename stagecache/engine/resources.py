@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 from dataclasses import dataclass, field, replace
 
 from stagecache.callers import DAEMON, Caller
@@ -11,6 +12,7 @@ from stagecache.config import Settings
 from stagecache.credentials import Credentials
 from stagecache.engine.channel import PeerLost
 from stagecache.engine.fairness import Fairness
+from stagecache.engine.messages import Order, Part
 from stagecache.engine.pool import Crew, Pool, usable_cores
 from stagecache.engine.sharing import Bandwidth, Lanes, Turns
 from stagecache.engine.space import Space
@@ -30,6 +32,7 @@ class Request:
     credentials: Credentials = field(repr=False)
     pack: Location | None = None
     caller: Caller = DAEMON
+    part: Part | None = None
 
 
 class Resources:
@@ -63,6 +66,23 @@ class Resources:
         """Raises unless the caller may ask for this."""
         self.settings.allow.admit(caller, location, options)
         return Request(location, options, credentials or self.own_credentials(), pack, caller)
+
+    def bare_order(self, location: Location, options: Options) -> Order:
+        """For a worker that reads a source, and writes nothing."""
+        return Order(
+            location=location,
+            options=options,
+            settings=self.settings,
+            workers=1,
+            dataset="",
+            key="",
+            endpoint="",
+            workspace=self.shelf.workspace(os.urandom(8).hex()),
+            leftovers=[],
+            trees=[],
+            base=None,
+            dry=True,
+        )
 
     def own_credentials(self) -> Credentials:
         return replace(Credentials.of_this_process(self.settings.remotes), are_the_daemons=True)

@@ -16,6 +16,7 @@ import msgspec
 
 from stagecache.callers import DAEMON, Caller, not_allowed
 from stagecache.credentials import Credentials
+from stagecache.engine.explaining import session_lost
 from stagecache.engine.job import Job, Result
 from stagecache.engine.jobs import Jobs
 from stagecache.engine.resources import Request, Resources
@@ -45,6 +46,7 @@ class _Stored:
     resumes: bool  # It needs neither its client's credentials nor a secret in its URL.
     changed: float
     caller: Caller = DAEMON
+    is_part: bool = False  # Of a cluster operation, which ends with the daemon.
 
 
 @dataclass(eq=False)
@@ -100,16 +102,31 @@ class Stagings:
         if entry and entry.stored.staging.source != location.name:
             raise invalid("That id stands for another source.", "Choose a random one.")
         if entry is None:
-            self._expect_room_for(caller)
             is_local = location.scheme == "file" and not pack
             resumes = not location.secrets and (credentials is None or is_local)
-            staging = Staging(name, self._node, location.name, owner=caller.name)
-            entry = _Entry(_Stored(staging, options, resumes, time.time(), caller))
-            self._entries[name] = entry
-            self._unfinished[caller.uid] += 1
-            self._save(entry)
+            entry = self._add(name, request, resumes)
         self._start(entry, request)
         return name
+
+    def submit_part(self, name: str, request: Request) -> None:
+        """For a session, whose request has been admitted."""
+        if name in self._entries:
+            raise invalid("That id is taken.", "Choose a random one.")
+        self._start(self._add(name, request, False), request)
+
+    def interrupt(self, name: str, error: StagecacheError) -> None:
+        if entry := self._entries.get(name):
+            self._interrupt(entry, error)
+
+    def _add(self, name: str, request: Request, resumes: bool) -> _Entry:
+        caller, is_part = request.caller, request.part is not None
+        self._expect_room_for(caller)
+        staging = Staging(name, self._node, request.location.name, owner=caller.name)
+        stored = _Stored(staging, request.options, resumes, time.time(), caller, is_part)
+        entry = self._entries[name] = _Entry(stored)
+        self._unfinished[caller.uid] += 1
+        self._save(entry)
+        return entry
 
     async def get(self, name: str, wait: float = 0, caller: Caller = DAEMON) -> Staging:
         entry = self._find(name, caller)
@@ -195,6 +212,8 @@ class Stagings:
 
     def _restore(self, name: str, stored: _Stored) -> None:
         entry = _Entry(stored)
+        if stored.is_part and stored.staging.state not in ENDED:
+            stored.staging.state, stored.staging.error = "failed", to_info(session_lost())
         if stored.staging.state in ENDED or stored.changed < time.time() - 7 * KEPT_SECONDS:
             entry.over.set()
             self._ended[name] = stored.changed
@@ -251,6 +270,7 @@ class Stagings:
             state="ready",
             path=tree.path,
             version=header.version,
+            listing=header.listing,
             files=header.files,
             bytes=header.bytes,
             progress=Progress(header.files, header.bytes, True),

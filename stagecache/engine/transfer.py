@@ -65,6 +65,9 @@ class Transfer:
         crew.release(keep=1)
         if self._unchanged or self._setbacks.changed:
             return self._unchanged or self._setbacks
+        # Each worker has found out for itself.
+        failed = {(name, notice.code): notice for name, notice in self._setbacks.peers}
+        self._setbacks.notices += [failed[key] for key in sorted(failed)]
         self._tally.state = "checking"
         latest = self._setbacks
         while chores := await self._lead.does.next_chores(latest):
@@ -168,7 +171,7 @@ class Transfer:
             files=need.files - max(0, need.fetch_files - self._done.files),
             bytes=need.bytes - max(0, need.fetch_bytes - self._done.bytes),
             listed=need.step != "listing",
-            packed=need.packed_files,
+            packed=0 if self._order.part else need.packed_files,
         )
 
     def _add_helpers(self, need: Need) -> None:

@@ -14,7 +14,7 @@ from stagecache.engine.engine import Engine
 from stagecache.errors import StagecacheError, explain, invalid
 from stagecache.layout import PROTOCOL
 from stagecache.model import DaemonInfo, Health, Refusal
-from stagecache.server import dashboard, metrics, private, probing, routes
+from stagecache.server import dashboard, metrics, private, probing, routes, sessions
 from stagecache.server.keys import Keys
 from stagecache.server.replies import refusal, reply
 
@@ -46,6 +46,7 @@ def make_app(engine: Engine, info: DaemonInfo, keys: Keys, stop: Callable[[], No
         private.router(engine, keys, stop), prefix="/private", include_in_schema=False
     )
     app.include_router(probing.router(engine))
+    app.include_router(sessions.router(engine), prefix="/private", include_in_schema=False)
     for kind in (StagecacheError, RequestValidationError, HTTPException, OSError, Exception):
         app.add_exception_handler(kind, _refuse)
     return app

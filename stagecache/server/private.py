@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
@@ -20,23 +20,30 @@ from stagecache.server.keys import Keys
 from stagecache.server.replies import body_of, caller_of, reply, staging_reply
 from stagecache.server.routes import Wait, parse_request
 
+T = TypeVar("T")
+Name = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
+
 
 @dataclass
 class _Asked:
     credentials: Credentials | None = None  # None for the daemon's own.
     request: dict[str, Any] = field(default_factory=dict)
-    id: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")] | None = None
+    id: Name | None = None
     pack: str | None = None
     limits: dict[str, str] = field(default_factory=dict)  # As the client's own settings have them.
 
 
-async def _read(request: Request, engine: Engine) -> _Asked:
+def understood(body: dict[str, Any], kind: type[T]) -> T:
     try:
-        asked = msgspec.convert(await body_of(request), _Asked)
+        return msgspec.convert(body, kind)
     except (msgspec.ValidationError, UnicodeError):
         raise invalid(
             "The daemon does not understand this client.", "Restart the daemon, then try again."
         ) from None
+
+
+def _read(body: dict[str, Any], engine: Engine) -> _Asked:
+    asked = understood(body, _Asked)
     # A pack's writer could pass any bytes off as the source's, in a tree that others share.
     if engine.resources.settings.system and (asked.credentials or asked.pack):
         raise not_allowed(
@@ -47,7 +54,11 @@ async def _read(request: Request, engine: Engine) -> _Asked:
 
 
 async def admitted(request: Request, engine: Engine) -> resources.Request:
-    asked = await _read(request, engine)
+    return admitted_from(await body_of(request), request, engine)
+
+
+def admitted_from(body: dict[str, Any], request: Request, engine: Engine) -> resources.Request:
+    asked = _read(body, engine)
     wanted = parse_request(asked.request)
     return engine.resources.request(caller_of(request), *wanted, asked.credentials)
 
@@ -57,7 +68,7 @@ def router(engine: Engine, keys: Keys, stop: Callable[[], None]) -> APIRouter:
 
     @routes.post("/stagings")
     async def stage(request: Request, wait: Wait = 0) -> Response:
-        asked, caller = await _read(request, engine), caller_of(request)
+        asked, caller = _read(await body_of(request), engine), caller_of(request)
         pack = parse_location(asked.pack) if asked.pack else None
         name = engine.stagings.submit(
             *parse_request(asked.request), asked.credentials, asked.id, pack, caller
@@ -92,7 +103,7 @@ def router(engine: Engine, keys: Keys, stop: Callable[[], None]) -> APIRouter:
 
     @routes.post("/datasets/{id}/verify")
     async def verify(id: str, request: Request, repair: bool = False) -> Response:
-        credentials = (await _read(request, engine)).credentials
+        credentials = _read(await body_of(request), engine).credentials
         return reply(await engine.datasets.verify(id, repair, credentials, caller_of(request)))
 
     @routes.post("/tickets")

@@ -25,6 +25,11 @@ _TREE = {
     "keep_junk": _SWITCH,
     "extract": _SWITCH,
     "extract_nested": _SWITCH,
+    "shard": {
+        "type": ["string", "null"],
+        "pattern": "^[0-9]{1,6}/[0-9]{1,6}$",
+        "description": "I/N: the part numbered I, from 0, of N parts of about equal size",
+    },
     "on_bad": {"enum": ["fail", "skip", "keep", None]},
     "check": {"enum": ["none", "quick", "full", None]},
     "checksums": {

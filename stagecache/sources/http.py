@@ -177,10 +177,10 @@ class _Connection(asyncio.Protocol):
 
 
 class Http:
-    """Keeps connections alive, and honours the usual proxy and CA variables."""
+    """Keeps connections alive. It honours the usual CA variables, and unless `direct`, proxies."""
 
-    def __init__(self, ca_bundle: str | None = None) -> None:
-        self._ca_bundle = ca_bundle
+    def __init__(self, ca_bundle: str | None = None, direct: bool = False) -> None:
+        self._ca_bundle, self._direct = ca_bundle, direct
         self._tls: ssl.SSLContext | None = None
         self._idle: dict[Origin, list[_Connection]] = {}
         self._routes: dict[Origin, _Route] = {}
@@ -195,7 +195,8 @@ class Http:
         receiver: Receiver | None = None,
     ) -> Reply:
         """`target` is sent exactly as given, so it must be percent-encoded already."""
-        route = self._routes.get(origin) or self._routes.setdefault(origin, _Route.to(origin))
+        if not (route := self._routes.get(origin)):
+            route = self._routes[origin] = _Route.to(origin, self._direct)
         given = target + "".join(headers.values())
         if "\r" in given or "\n" in given or "\0" in given:
             raise invalid(
@@ -316,9 +317,9 @@ class _Route:
     lines: str
 
     @classmethod
-    def to(cls, origin: Origin) -> _Route:
+    def to(cls, origin: Origin, direct: bool) -> _Route:
         lines = f"Host: {origin.authority}\r\nUser-Agent: stagecache/{RELEASE}\r\n"
-        url = _proxy_url(origin)
+        url = None if direct else _proxy_url(origin)
         if not url:
             return cls(None, "", "", lines)
         try:

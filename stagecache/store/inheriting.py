@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from stagecache.files import RemoteFile
 from stagecache.store.manifest import RecordFile
-from stagecache.store.workspace import PIECE, PartialFile, Workspace, logged_pieces, part_name
+from stagecache.store.workspace import PIECE, PartialFile, Workspace, logged_pieces, partial_name
 
 
 def inherit_files(heir: Workspace, others: Iterable[Workspace]) -> None:
@@ -44,7 +44,7 @@ def inherit_pieces(heir: Workspace, others: Iterable[Workspace], file: RemoteFil
             continue
         with (
             contextlib.suppress(FileNotFoundError),
-            open(f"{other.parts}/{part_name(file)}", "rb") as theirs,
+            open(f"{other.parts}/{partial_name(file)}", "rb") as theirs,
             contextlib.closing(PartialFile(heir, file, fresh=False)) as ours,
         ):
             for start, digest in pieces.items():

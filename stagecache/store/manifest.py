@@ -48,6 +48,7 @@ class Header(msgspec.Struct, kw_only=True):
     checksums_from: str | None
     archives: list[str]  # The names of their logs.
     rejected: list[Record] = []
+    listing: str | None = None  # For a shard, the digest of all that was split.
 
 
 _HEADERS = Lines(Header)

@@ -258,10 +258,15 @@ def part_name(file: RemoteFile) -> str:
     return blake3(os.fsencode(f"{file.path}\0{file.size}\0{file.tag}")).hexdigest(16)
 
 
+def partial_name(file: RemoteFile) -> str:
+    """Only its BLAKE3 shows that a pack's or a peer's pieces are sound, so they are kept apart."""
+    return part_name(file) + ".packed" * bool(file.packed and not file.is_inside_another)
+
+
 def logged_pieces(workspace: Workspace, file: RemoteFile) -> dict[int, int]:
     """The XXH3 of each piece that was written, by its offset."""
     pieces = {}
-    log_path = f"{workspace.parts}/{part_name(file)}.log"
+    log_path = f"{workspace.parts}/{partial_name(file)}.log"
     with contextlib.suppress(FileNotFoundError), open(log_path, "rb") as log:
         for line in log:
             with contextlib.suppress(ValueError):
@@ -270,12 +275,17 @@ def logged_pieces(workspace: Workspace, file: RemoteFile) -> dict[int, int]:
     return pieces if file.tag else {}
 
 
+def discard_pieces(workspace: Workspace, file: RemoteFile) -> None:
+    for suffix in (".log", ""):
+        workspace.disk.remove(f"{workspace.parts}/{partial_name(file)}{suffix}")
+
+
 class PartialFile:
     """A large file on its way in."""
 
     def __init__(self, workspace: Workspace, file: RemoteFile, fresh: bool) -> None:
         self._workspace, self._disk, self._file = workspace, workspace.disk, file
-        self._path = f"{workspace.parts}/{part_name(file)}"
+        self._path = f"{workspace.parts}/{partial_name(file)}"
         self._log = f"{self._path}.log"
         if fresh:
             self.discard()
@@ -311,8 +321,7 @@ class PartialFile:
         self._disk.remove(self._log)
 
     def discard(self) -> None:
-        self._disk.remove(self._log)
-        self._disk.remove(self._path)
+        discard_pieces(self._workspace, self._file)
 
     def close(self) -> None:
         os.close(self.descriptor)

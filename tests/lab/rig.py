@@ -30,7 +30,7 @@ async def _spawn(_):
     async def start():
         KILLED.set(killed)
         channel = Channel()
-        channel.target = _Service(channel.peer)
+        channel.target = _Service(channel)
         await loop.create_unix_connection(lambda: channel, sock=theirs)
 
     await contextvars.copy_context().run(asyncio.create_task, start())

@@ -33,7 +33,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 async def _serve(to_daemon: socket.socket) -> None:
     channel = Channel()
-    channel.target = Service(channel.peer)
+    channel.target = Service(channel)
     await asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=to_daemon)
     await channel.closed.wait()
     os._exit(0)  # A thread may hang on a mount.

@@ -7,6 +7,7 @@ import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import msgspec
 from blake3 import blake3
@@ -87,17 +88,28 @@ class Archives:
             return page
         loose = []
         for file in page.files:
-            role = archive_role(file.path)
-            is_named = self._named is None or self._named.match_file(role[0] if role else file.path)
-            if role is None and (is_named or self._options.include):
-                loose.append(file)
-            elif role and is_named and (page.single_file or selection.admits(role[0])):
+            kind = self.kind_of(file.path, page.single_file, selection)
+            if isinstance(kind, tuple):
                 file.stored_as = self._workspace.aside(part_name(file))
-                self._volumes.setdefault(role[0], {})[role[1]] = file
+                self._volumes.setdefault(kind[0], {})[kind[1]] = file
                 selection.has_members = True
+            elif kind:
+                loose.append(file)
             else:
                 selection.pass_over(file.path)
         return replace(page, files=loose)
+
+    def kind_of(
+        self, path: str, single_file: bool, selection: Selection
+    ) -> tuple[str, int] | Literal["loose"] | None:
+        """For a volume, its archive's path and its number. None for what is passed over."""
+        if not self._extracts:
+            return "loose"
+        role = archive_role(path)
+        is_named = self._named is None or self._named.match_file(role[0] if role else path)
+        if role is None:
+            return "loose" if is_named or self._options.include else None
+        return role if is_named and (single_file or selection.admits(role[0])) else None
 
     def volume_paths(self) -> list[str]:
         return [file.path for volumes in self._volumes.values() for file in volumes.values()]

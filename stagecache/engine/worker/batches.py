@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import pickle
+import random
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -31,7 +32,9 @@ def unwrap(batch: bytes) -> Any:
 class Batches:
     """What is added is held back until `release`, which follows the grant of its space."""
 
-    def __init__(self) -> None:
+    def __init__(self, shuffled: bool = False) -> None:
+        """`shuffled` keeps all nodes from asking the same peer at the same time."""
+        self._shuffled = shuffled
         self._held: list[bytes] = []
         self._released: deque[bytes] = deque()
         self._closed = False
@@ -53,6 +56,8 @@ class Batches:
             self._held.append(shrink(b"".join(lines)))
 
     def release(self) -> None:
+        if self._shuffled:
+            random.shuffle(self._held)
         self._released += self._held
         self._held.clear()
         self._news.set()

@@ -22,11 +22,12 @@ from stagecache.engine.worker.retry import Call
 from stagecache.engine.worker.signing_in import Readers
 from stagecache.engine.worker.spans import Buffer, Span
 from stagecache.errors import StagecacheError
-from stagecache.files import Record, RemoteFile
+from stagecache.files import Packed, Record, RemoteFile
+from stagecache.model import Notice
 from stagecache.sources.protocol import Checksum, Proof, Unusable
 from stagecache.store.cost import blocks
 from stagecache.store.inheriting import inherit_pieces
-from stagecache.store.workspace import LARGEST_BUFFERED
+from stagecache.store.workspace import LARGEST_BUFFERED, discard_pieces
 
 _BUDGET = 128 << 20
 # More than half, so that the next large file is left to another worker.
@@ -40,13 +41,11 @@ _REFUSALS_THAT_SAY_ENOUGH = 100
 class Fetcher:
     def __init__(self, order: Order, readers: Readers, supervisor: Supervisor) -> None:
         self._order, self._supervisor, self._workspace = order, supervisor, order.workspace
-        self._source, self._pack = readers.source, readers.pack
+        self._readers, self._source = readers, readers.source
         self._budget = Gate(_BUDGET)
         self._large_files = Gate(_MOST_LARGE_FILES)
         self._records: list[Record] = []
-        self._fetched = Fetched()
-        # Only what is read from the source counts as fetched.
-        self._unpacked = self._fetched if order.is_pack else Fetched()
+        self._fetched, self._unpacked = Fetched(), Fetched()
         self._setbacks = Setbacks()
 
     async def run(self, take: Callable[[], Awaitable[bytes | None]]) -> Setbacks:
@@ -58,11 +57,20 @@ class Fetcher:
             self._workspace.record(self._records)
             raise
         await self._report()
+        for lost in (reader for reader in self._readers.peers if reader.failure):
+            name = lost.peer.name
+            message = f"Gave up on the peer {name}; the source made up for it. {lost.failure}"
+            self._setbacks.peers.append((name, Notice("peer_lost", message)))
         return self._setbacks
 
     async def _dispatch(self, take: Callable[[], Awaitable[bytes | None]]) -> None:
         while batch := await take():
-            await self._start(unpack(batch))
+            files = unpack(batch)
+            if lost := {number for number, peer in enumerate(self._readers.peers) if peer.failure}:
+                files = (
+                    _from_source(f) if f.packed and f.packed.peer in lost else f for f in files
+                )
+            await self._start(files)
             async with self._budget.passing(_BUDGET // 2):
                 pass
 
@@ -70,7 +78,7 @@ class Fetcher:
         opened = None
         for work in runs_of(files, LARGEST_BUFFERED):
             file = work.span if isinstance(work, Run) else work
-            reader = self._pack if file.packed else self._source
+            reader = self._readers.of(file)
             if reader is not opened:
                 await (opened := reader).open()
             if file.size is None or file.size > LARGEST_BUFFERED:
@@ -115,29 +123,38 @@ class Fetcher:
 
     async def _fetch_run(self, run: Run, size: int) -> None:
         buffer, left = Buffer(), run.members
+        reader, count = self._readers.of(run.span), self._count_for(run.span)
         try:
             with self._falling_back(lambda: [file for file, _ in left]):
                 for _ in range(_MOST_FETCHES):
                     if self._order.metered:
                         await self._supervisor.permit(size)
-                    await Span(self._pack, run.span, None, buffer.take, self._unpacked).read()
-                    left = self._store_members(left, b"".join(buffer))
+                    await Span(reader, run.span, None, buffer.take, count).read()
+                    left = self._store_members(left, b"".join(buffer), count)
                     if not left:
                         return
                 raise mismatch(left[0][0], None)
         finally:
-            self._pack.pacer.finished(size)
+            reader.pacer.finished(size)
             self._budget.leave(size)
 
+    def _count_for(self, file: RemoteFile) -> Fetched:
+        return self._unpacked if self._has_fallback(file) else self._fetched
+
+    def _has_fallback(self, file: RemoteFile) -> bool:
+        """Whether it is to come from elsewhere than the source."""
+        packed = file.packed
+        return packed is not None and (packed.peer is not None or not self._order.is_pack)
+
     def _store_members(
-        self, members: list[tuple[RemoteFile, slice]], data: bytes
+        self, members: list[tuple[RemoteFile, slice]], data: bytes, count: Fetched
     ) -> list[tuple[RemoteFile, slice]]:
         """Returns those that are damaged."""
         damaged = []
         for file, place in members:
             digest = blake3(content := data[place]).hexdigest()
             if file.packed and digest == file.packed.blake3:
-                self._store(file, content, digest, Proof(), self._unpacked)
+                self._store(file, content, digest, Proof(), count)
             else:
                 damaged.append((file, place))
         return damaged
@@ -167,8 +184,7 @@ class Fetcher:
             weight = 0
 
         permit = self._supervisor.permit if self._order.metered else None
-        reader = self._pack if file.packed else self._source
-        count = self._unpacked if file.packed else self._fetched
+        reader, count = self._readers.of(file), self._count_for(file)
         try:
             with self._falling_back(lambda: [file]):
                 if others := self._order.leftovers:
@@ -184,7 +200,7 @@ class Fetcher:
 
     @contextlib.contextmanager
     def _falling_back(self, left: Callable[[], list[RemoteFile]]) -> Iterator[None]:
-        """What a pack fails to give comes from the source, if there is one besides the pack."""
+        """What a pack or a peer fails to give comes from the source, unless that is the pack."""
         try:
             yield
         except (StagecacheError, Unusable) as error:
@@ -193,15 +209,24 @@ class Fetcher:
             damaged = isinstance(error, StagecacheError) and error.code == "checksum_mismatch"
             if packed is None:
                 self._note(error, files[0])
-            elif not self._order.is_pack:
-                self._setbacks.damaged_shards += [packed.shard.path] * damaged
-                self._tasks.spawn(
-                    self._start(msgspec.structs.replace(f, packed=None) for f in files)
-                )
+            elif self._has_fallback(files[0]):
+                if damaged:
+                    self._note_damage(packed, files[0].path)
+                if (files[0].size or 0) > LARGEST_BUFFERED:
+                    discard_pieces(self._workspace, files[0])
+                self._tasks.spawn(self._start(map(_from_source, files)))
             elif damaged or isinstance(error, Unusable):
                 raise pack.damaged(packed.shard.path, f"does not hold {files[0].path!r}") from None
             else:
                 self._note(error, packed.shard)
+
+    def _note_damage(self, packed: Packed, path: str) -> None:
+        name = packed.shard.path
+        if packed.peer is None:
+            self._setbacks.damaged_shards.append(name)
+        else:
+            message = f"The peer {name} sent {path!r} damaged; the source made up for it."
+            self._setbacks.peers.append((name, Notice("peer_damaged", message, path)))
 
     def _note(self, error: StagecacheError | Unusable, file: RemoteFile) -> None:
         """Raises what ends the whole transfer."""
@@ -230,3 +255,7 @@ class Fetcher:
             count.files = count.bytes = count.written = 0
             if news != count:
                 await self._supervisor.report(news, count is self._fetched)
+
+
+def _from_source(file: RemoteFile) -> RemoteFile:
+    return msgspec.structs.replace(file, packed=file.packed.otherwise if file.packed else None)

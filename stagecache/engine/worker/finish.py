@@ -45,7 +45,7 @@ class Finish:
     ) -> None:
         self._order, self._planner, self._checksums = order, planner, checksums
         self._supervisor, self._workspace = supervisor, order.workspace
-        self._began = time.time()
+        self._began = order.part.listed if order.part else time.time()
         self._steps = [self._extractions, self._examinations]
         self._turn = asyncio.Lock()
         self._mismatched: list[str] = []
@@ -257,7 +257,7 @@ class Finish:
             files=0,
             bytes=0,
             verified=Verified(),
-            warnings=warnings + arrangement.review(selection.files, empty_folders),
+            warnings=warnings + self._review(empty_folders),
             summary=arrangement.summarise(selection.files),
             check=order.options.check,
             checksums=self._checksums.digest,
@@ -270,7 +270,12 @@ class Finish:
             lineage=sorted(lineage) or [serial],
             created=time.time(),
             listed=listed,
+            listing=planner.listing,
         )
+
+    def _review(self, empty_folders: list[str]) -> list[Notice]:
+        notices = arrangement.review(self._planner.selection.files, empty_folders)
+        return [n for n in notices if not (self._order.options.shard and n.code == "shard_gaps")]
 
     def _loss_warning(self) -> list[Notice]:
         before = self._order.base.header.files if self._order.base else 0

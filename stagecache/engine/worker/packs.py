@@ -59,6 +59,11 @@ def runs_of(files: Iterable[RemoteFile], largest: int) -> Iterator[Run | RemoteF
         yield run
 
 
+def packed_in(shard: RemoteFile, entry: pack.Entry) -> Packed:
+    proof = (entry.blake3, entry.verified, entry.checked_against)
+    return Packed(shard, entry.offset, *proof, entry.encoding)
+
+
 async def list_pack(reader: Reader, take: Callable[[Page], object]) -> None:
     """List the tree that the pack restores."""
     files, others = await _top_of(reader)
@@ -118,8 +123,7 @@ async def locate(reader: Reader, source: str, wanted: list[RemoteFile]) -> list[
         for entry in index.files:
             file = rest.get(entry.path)
             if file and file.tag == entry.tag != "" and file.size == entry.size:
-                proof = (entry.blake3, entry.verified, entry.checked_against)
-                file.packed = Packed(tar, entry.offset, *proof, entry.encoding)
+                file.packed = packed_in(tar, entry)
                 located.append(rest.pop(entry.path))
 
     names = [name.removesuffix(".json") for name in files if name.endswith(".json")]

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import asyncio
-from dataclasses import replace
+from collections.abc import Iterable
 
 from xxhash import xxh3_128_intdigest
 
-from stagecache.content.pack import belongs_to_a_pack
 from stagecache.engine.messages import FoundPack, NamesDropped, Need, Order, Supervisor
 from stagecache.engine.tasks import Tasks
 from stagecache.engine.worker import packs
-from stagecache.engine.worker.archives import Archives
 from stagecache.engine.worker.batches import Batches
 from stagecache.engine.worker.listing import list_source, pages_of
 from stagecache.engine.worker.members import Log
+from stagecache.engine.worker.offers import Offers
+from stagecache.engine.worker.peers import copy_listing
+from stagecache.engine.worker.recording import Recording, record
 from stagecache.engine.worker.reuse import Reuse
 from stagecache.engine.worker.selection import Selection
+from stagecache.engine.worker.sharding import Elsewhere, Split
+from stagecache.engine.worker.sieve import Sieve
 from stagecache.engine.worker.signing_in import Readers
 from stagecache.engine.worker.user_checksums import UserChecksums
 from stagecache.errors import StagecacheError
 from stagecache.files import REMOTE_FILES, RemoteFile
 from stagecache.model import Notice
+from stagecache.options import shard_numbers
 from stagecache.sources.protocol import Cursor, Page, changed
 from stagecache.store.cost import Cost, blocks, bookkeeping
 from stagecache.store.workspace import LARGEST_BUFFERED, PIECE, logged_pieces, part_name
@@ -38,9 +42,11 @@ class Planner:
         self._order, self._readers, self._supervisor = order, readers, supervisor
         self._checksums, self._workspace = checksums, order.workspace
         self.need = Need(mounts=order.mounts)
-        self.batches = Batches()
+        self.batches = Batches(shuffled=bool(readers.peers))
         self.reuse = Reuse(order, self.need)
-        self.archives = Archives(order)
+        self._sieve = Sieve(order)
+        self.archives = self._sieve.archives
+        self.listing: str | None = None  # Of a shard.
         self.digest = 0
         self.parts: set[str] = set()  # Those in the workspace that are still of use.
         self.notices: list[Notice] = []  # About this request rather than its tree.
@@ -71,45 +77,61 @@ class Planner:
     async def _list(self) -> None:
         order, source = self._order, self._readers.source
         if order.repair and order.base:
-            for page in pages_of(order.base):
-                self._take(page)
-                await asyncio.sleep(0)
-                await self._room.wait()
+            self.listing = order.base.header.listing
+            await self._replay(pages_of(order.base))
+        elif order.part or order.options.shard:
+            await self._take_recorded()
         elif order.is_pack:
-            await packs.list_pack(source, self._take)
+            await packs.list_pack(source, self._take_live)
         else:
-            await list_source(source, not order.contacted, self._take, self._room)
+            await list_source(source, order.is_first_pass, self._take_live, self._room)
         self._listed = True
         self._news.set()
 
+    async def _take_recorded(self) -> None:
+        order, source = self._order, self._readers.source
+        if order.part:
+            recording = Recording(*await copy_listing(order.part.listing, order))
+            if recording.is_pack and not order.is_pack:
+                raise FoundPack
+            await source.open(order.is_first_pass)
+        else:
+            recording = await record(order, source)
+        elsewhere = Elsewhere()
+        if shard := order.options.shard:
+            split = await asyncio.to_thread(Split, order, recording, *shard_numbers(shard))
+            self.listing = split.listing
+            recording, elsewhere = await asyncio.to_thread(split.shard)
+            del split  # And with it the whole listing.
+            self._checksums.expect_elsewhere(elsewhere.paths, elsewhere.archives)
+        self.need.spreads = source.access.spreads or bool(self._readers.peers)
+        offers = Offers(order.part.offers, self._readers.peers) if order.part else None
+        await self._replay(recording, offers)
+        self.selection.never_empty(elsewhere.folders)
+
+    async def _replay(self, pages: Iterable[Page], offers: Offers | None = None) -> None:
+        for number, page in enumerate(pages):
+            if offers:
+                page.mounts = []  # They are those of the node that listed.
+                await offers.locate(page, number)
+            self._take(page)
+            await asyncio.sleep(0)
+            await self._room.wait()
+
+    def _take_live(self, page: Page) -> list[Cursor]:
+        self.need.spreads = self._readers.source.access.spreads
+        self._sieve.expect_no_pack(page)
+        return self._take(page)
+
     def _take(self, page: Page) -> list[Cursor]:
-        order = self._order
-        if not hasattr(self, "selection"):
-            self._select(page.single_file)
-        if not order.repair:
-            self.need.spreads = self._readers.source.access.spreads
-            if not order.is_pack and not page.single_file:
-                self._expect_no_pack(page)
-            page = self.archives.set_aside(page, self.selection)
-        self._arrived += self.selection.admit(page)
+        self.selection = self._sieve.meet(page)
+        self._arrived += self.selection.admit(self.archives.set_aside(page, self.selection))
         if len(self._arrived) > _MOST_UNSIFTED:
             self._room.clear()
         if page.mounts:
             self.need.mounts = tuple(page.mounts)
         self._news.set()
-        return [cursor for cursor in page.more if self.selection.wants_folder(cursor.folder)]
-
-    def _select(self, single_file: bool) -> None:
-        order = self._order
-        options = replace(order.options, keep_junk=order.options.keep_junk or order.is_pack)
-        if order.repair:
-            options = replace(options, include=(), exclude=(), keep_junk=True)
-        self.selection = Selection(self.archives.narrow(options, single_file), order.dropped)
-
-    def _expect_no_pack(self, page: Page) -> None:
-        for path in (file.path for file in page.files if file.path.startswith("stagecache-")):
-            if belongs_to_a_pack(path) and not self.selection.excludes(path):
-                raise FoundPack
+        return self._sieve.wanted_parts(page)
 
     async def _sift(self) -> None:
         """Decide what to fetch as pages arrive, and start on it if its space is free."""
@@ -234,5 +256,6 @@ class Planner:
             and self.need.files == header.files + len(header.rejected)
             and self.archives.keys() == header.archives
             and self.empty_folders == header.empty_folders
+            and self.listing == header.listing
             and self.selection.single_file == header.single_file
         )

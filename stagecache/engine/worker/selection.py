@@ -127,6 +127,11 @@ class Selection:
         if self.wants(path):
             self._filtered.update(_ancestors(path))
 
+    def never_empty(self, folders: Iterable[str]) -> None:
+        """Their files are in other shards."""
+        for folder in folders:
+            self._filtered.update(_ancestors(f"{folder}/"))
+
     def leave_out(self, problems: Iterable[Problem]) -> None:
         for problem in problems:
             self.problems.append(problem)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import cast
 
 from stagecache.credentials import Credentials
+from stagecache.engine.channel import Channel
 from stagecache.engine.messages import (
     Chores,
     Listener,
@@ -39,8 +40,9 @@ from stagecache.store.workspace import Workspace
 
 
 class Service:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._supervisor: Supervisor = channel.peer
 
     async def act_for(self, credentials: Credentials) -> None:
         vars(self).pop("_build", None)
@@ -55,6 +57,12 @@ class Service:
         from stagecache.engine.worker.probing import probe
 
         return await probe(order, self._remotes)
+
+    async def host(self, order: Order) -> None:
+        """From here on the daemon talks to a `Host`, until it kills this worker."""
+        from stagecache.engine.worker.hosting import Host
+
+        self._channel.target = Host(order, self._remotes)
 
     async def plan(self, order: Order) -> Need:
         return await self._begin(order).plan()

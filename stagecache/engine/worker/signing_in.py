@@ -8,7 +8,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from stagecache.engine.messages import Order
+from stagecache.engine.worker.peers import PeerReader
 from stagecache.engine.worker.retry import RENEW_SECONDS, Reader
+from stagecache.files import RemoteFile
 from stagecache.sources.protocol import Access, Connector, Context
 from stagecache.sources.threads import Threads
 
@@ -42,7 +44,7 @@ class SharedSignIn:
 
 
 class Readers:
-    """A worker's way to the source, and to the pack. Neither signs in before it is opened."""
+    """A worker's way to the source, the pack and the peers. None signs in before it is opened."""
 
     def __init__(
         self, sign_in: Callable[[Access | None, bool], Awaitable[Access]], order: Order
@@ -51,7 +53,14 @@ class Readers:
         if order.pack and not order.is_pack:
             to_pack = replace(order, location=order.pack, endpoint="")
             self.pack = Reader(lambda rejected: sign_in(rejected, True), to_pack)
+        offers = order.part.offers if order.part else ()
+        self.peers = [PeerReader(offer.peer, order) for offer in offers]
+
+    def of(self, file: RemoteFile) -> Reader:
+        if (packed := file.packed) is None:
+            return self.source
+        return self.pack if packed.peer is None else self.peers[packed.peer]
 
     def close(self) -> None:
-        for reader in {self.source, self.pack}:
+        for reader in {self.source, self.pack, *self.peers}:
             reader.close()

@@ -30,6 +30,13 @@ class UserChecksums:
         self._entries: dict[str, tuple[str, bytes]] = {}  # As the list has them.
         self.digest = ""  # Of the list itself.
         self.own_path: str | None = None  # Of the list, if it lies in the source.
+        self._elsewhere: Collection[str] = ()
+        # What the other shards hold is unknown in a repair, and inside their archives.
+        self._sees_all = not (order.options.shard and order.repair)
+
+    def expect_elsewhere(self, paths: Collection[str], has_archives: bool) -> None:
+        """These are in other shards."""
+        self._elsewhere, self._sees_all = paths, not has_archives
 
     async def load(self, selection: Selection, archives: Collection[str]) -> None:
         order, named = self._order, self._order.options.checksums
@@ -66,7 +73,7 @@ class UserChecksums:
         """Call it again once the archives' members are known."""
         if not (entries := self._entries):
             return
-        rebase = self._rebaser(entries, self._top, {*selection.files, *archives})
+        rebase = self._rebaser(entries, self._top, {*selection.files, *archives, *self._elsewhere})
         self.expected = {
             path: f"{algorithm}:{digest.hex()}"
             for listed, (algorithm, digest) in entries.items()
@@ -122,9 +129,12 @@ class UserChecksums:
     def absentees(self, selection: Selection, archives: Collection[str]) -> list[Problem]:
         """What the list names, the filter admits, and the source lacks."""
         base = self._order.base
-        if not self.digest or (self._order.repair and base and base.header.archives):
+        if not (self.digest and self._sees_all) or (
+            self._order.repair and base and base.header.archives
+        ):
             return []
         known = {*selection.files, *archives, *(problem.path for problem in selection.problems)}
+        known.update(self._elsewhere)
         if known.isdisjoint(self.expected):
             example = f", such as {next(iter(self.expected))!r}" if self.expected else ""
             raise invalid(f"None of the checksum list's files{example} is in the tree.", _HINT)

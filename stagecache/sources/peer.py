@@ -1,0 +1,62 @@
+"""Another node's daemon, as a place to read from. It lists nothing and proves nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from stagecache.files import RemoteFile
+from stagecache.sources.http import Http, Origin, Reply
+from stagecache.sources.protocol import Page, Proof, Sink, unreachable
+from stagecache.sources.replies import body_to, range_header
+
+
+@dataclass(frozen=True)
+class Peer:
+    node: str
+    host: str
+    port: int
+    key: str = field(repr=False)  # Opens one session of that node.
+
+    concurrency = (2, 8)  # Every worker of every other node asks it too.
+    spreads = True
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(False, self.host, self.port)
+
+    @property
+    def name(self) -> str:
+        return f"{self.node} ({self.origin.authority})"
+
+    def open(self) -> PeerSource:
+        return PeerSource(self)
+
+
+class PeerSource:
+    """A file's `ref` is its name at the peer."""
+
+    def __init__(self, peer: Peer) -> None:
+        self._peer, self._http = peer, Http(direct=True)
+
+    async def list_part(self, cursor: Any, pulse: Callable[[], None]) -> Page:
+        return Page()
+
+    async def read(self, file: RemoteFile, span: range | None, sink: Sink) -> None:
+        def receive(reply: Reply) -> Callable[[bytes], None]:
+            if reply.status not in (200, 206):
+                raise unreachable(f"It answered {reply.status}.", retryable=False)
+            return body_to(sink, reply, file)
+
+        headers = {"authorization": f"Bearer {self._peer.key}", **range_header(span)}
+        await self._http.request("GET", self._peer.origin, f"/{file.ref}", headers, receive)
+
+    async def proof(self, file: RemoteFile, assume: bool) -> Proof:
+        return Proof()
+
+    def renew(self, access: Peer) -> None:
+        pass
+
+    def close(self) -> None:
+        self._http.close()
