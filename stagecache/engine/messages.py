@@ -87,7 +87,7 @@ class Need:
     present: Cost = field(default_factory=Cost)  # In the workspace already.
     missing: Cost = field(default_factory=Cost)  # Written by this pass.
     borrowed: dict[str, Cost] = field(default_factory=dict)  # By the tree that lends it.
-    spreads: bool = False
+    most_workers: int = 1
     mounts: tuple[str, ...] = ()
 
 

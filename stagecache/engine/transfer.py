@@ -179,7 +179,7 @@ class Transfer:
         files -= need.packed_files * 9 // 10  # These come many to a request.
         useful = min(files - 1, files // _FILES_FOR_A_HELPER + size // _BYTES_FOR_A_HELPER)
         fair = math.ceil(self._resources.pool.size / len(self._resources.bandwidth.foreground)) - 1
-        while need.spreads and self._helpers < min(useful, fair):
+        while self._helpers < min(useful, fair, need.most_workers - 1):
             self._helpers += 1
             # In the background: if the lead finishes first, nobody waits for this one to start.
             self._tasks.spawn(self._hire_helper(self._fetch), background=True)

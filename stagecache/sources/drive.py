@@ -13,7 +13,16 @@ from stagecache.sources.drive_api import DriveApi, NotForDrive, why
 from stagecache.sources.drive_listing import DriveListing, remote_file
 from stagecache.sources.drive_public import PUBLIC, PublicFile
 from stagecache.sources.http import Http, Origin, Reply
-from stagecache.sources.protocol import Checksum, Cursor, Page, Proof, Sink, Unusable, changed
+from stagecache.sources.protocol import (
+    Checksum,
+    Concurrency,
+    Cursor,
+    Page,
+    Proof,
+    Sink,
+    Unusable,
+    changed,
+)
 from stagecache.sources.replies import body_to, range_header
 
 _NO_DOWNLOADS = ("its owner does not allow downloads", "Ask their owner to allow downloads.")
@@ -36,9 +45,8 @@ class DriveAccess:
     scheme: str = "gdrive"  # Or a remote's name.
     fence: Fence | None = None
 
-    concurrency = (8, 48)
     # The quota is the account's. One worker can use it up, keep to it, and know the resource keys.
-    spreads = False
+    concurrency = Concurrency(8, 48, workers=1)
 
     def open(self) -> DriveSource:
         return DriveSource(self)

@@ -14,7 +14,7 @@ from typing import TypeVar
 from stagecache.drive_links import gdrive_source_for
 from stagecache.errors import StagecacheError
 from stagecache.sources.mount import FolderCursor, MountAccess, MountSource
-from stagecache.sources.protocol import Page
+from stagecache.sources.protocol import Concurrency, Page
 
 T = TypeVar("T")
 
@@ -27,8 +27,7 @@ _TOO_SLOW_TO_BE_EMPTY = 30.0
 class DriveMountAccess(MountAccess):
     inside_mount: str
 
-    concurrency = (4, 8)
-    spreads = False
+    concurrency = Concurrency(4, 8, workers=1)
 
     def open(self) -> DriveMountSource:
         return DriveMountSource(self)

@@ -17,6 +17,7 @@ from stagecache.sources.http import Http, Origin, Reply
 from stagecache.sources.protocol import (
     THE_SOURCE_ITSELF,
     Checksum,
+    Concurrency,
     CredentialsRejected,
     Proof,
     Sink,
@@ -36,8 +37,7 @@ class GcsAccess:
     user_project: str | None
     ca_bundle: str | None
 
-    concurrency = (32, 512)
-    spreads = True
+    concurrency = Concurrency(32, 512)
 
     def open(self) -> GcsSource:
         return GcsSource(self)

@@ -25,6 +25,7 @@ from stagecache.options import suggest
 from stagecache.remotes import Remote
 from stagecache.sources.protocol import (
     THE_SOURCE_ITSELF,
+    Concurrency,
     Context,
     Cursor,
     Page,
@@ -59,8 +60,7 @@ class GenericConnector:
     fence: Fence | None = None
 
     # Each request at once is a connection of its own, and sshd allows ten to start.
-    concurrency = (2, 8)
-    spreads = False
+    concurrency = Concurrency(2, 8, workers=1)
 
     @property
     def url(self) -> str:

@@ -18,6 +18,7 @@ from stagecache.mounts import file_system, is_within, mount_point, mount_table
 from stagecache.sources.fenced_paths import Stray, expect_inside, opened
 from stagecache.sources.protocol import (
     THE_SOURCE_ITSELF,
+    Concurrency,
     Context,
     Cursor,
     Page,
@@ -65,8 +66,7 @@ class MountAccess:
     path: str
     context: Context
 
-    concurrency = (16, 128)
-    spreads = True
+    concurrency = Concurrency(16, 128)
 
     def open(self) -> MountSource:
         return MountSource(self)
@@ -75,11 +75,10 @@ class MountAccess:
 @dataclass(frozen=True)
 class FuseAccess(MountAccess):
     """The kernel tells a FUSE process of closed files in the background, twelve at a time. With
-    many more readers than that, it falls behind until that process has no descriptors left.
+    more readers than that process keeps up with, it runs out of descriptors.
     """
 
-    concurrency = (16, 32)
-    spreads = False
+    concurrency = Concurrency(16, 256, workers=2, wary=True)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from stagecache.files import RemoteFile
 from stagecache.sources.http import Http, Origin, Reply
-from stagecache.sources.protocol import Page, Proof, Sink, unreachable
+from stagecache.sources.protocol import Concurrency, Page, Proof, Sink, unreachable
 from stagecache.sources.replies import body_to, range_header
 
 
@@ -19,8 +19,7 @@ class Peer:
     port: int
     key: str = field(repr=False)  # Opens one session of that node.
 
-    concurrency = (2, 8)  # Every worker of every other node asks it too.
-    spreads = True
+    concurrency = Concurrency(2, 8)  # Every worker of every other node asks it too.
 
     @property
     def origin(self) -> Origin:

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stagecache.allow_list import Fence
 from stagecache.config import Settings
@@ -93,16 +93,20 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
+class Concurrency(NamedTuple):
+    """Requests at once in one worker: to begin with, and at most."""
+
+    first: int
+    most: int
+    workers: int = 1000  # More would not make it faster.
+    wary: bool = False  # Requests that queue at the source do harm there.
+
+
 class Access(Protocol):
     """All that any worker needs in order to read a source. Comparable and picklable."""
 
     @property
-    def concurrency(self) -> tuple[int, int]:
-        """Requests at once in one worker: to begin with, and at most."""
-
-    @property
-    def spreads(self) -> bool:
-        """Whether more workers make it faster."""
+    def concurrency(self) -> Concurrency: ...
 
     def open(self) -> Source: ...
 

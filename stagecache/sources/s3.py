@@ -16,6 +16,7 @@ from stagecache.sources.buckets import BucketPath, BucketSource, Keys
 from stagecache.sources.http import Http, Origin, Receiver, Reply
 from stagecache.sources.protocol import (
     Checksum,
+    Concurrency,
     CredentialsRejected,
     Proof,
     Sink,
@@ -49,8 +50,7 @@ class S3Access:
     etag_is_md5: bool
     ca_bundle: str | None
 
-    concurrency = (32, 512)
-    spreads = True
+    concurrency = Concurrency(32, 512)
 
     def open(self) -> S3Source:
         return S3Source(self)

@@ -20,6 +20,7 @@ from stagecache.location import Location
 from stagecache.sources.http import HeadOnly, Http, Origin, Receiver, Reply, basic_authorization
 from stagecache.sources.protocol import (
     THE_SOURCE_ITSELF,
+    Concurrency,
     Context,
     Cursor,
     Page,
@@ -51,8 +52,7 @@ class WebConnector:
     location: Location
     fence: Fence | None = None
 
-    concurrency = (8, 64)
-    spreads = True
+    concurrency = Concurrency(8, 64)
 
     def endpoint(self) -> str:
         return ""

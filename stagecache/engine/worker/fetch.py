@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 import msgspec
@@ -95,6 +96,7 @@ class Fetcher:
                     self._tasks.spawn(self._fetch_small(file, file.size))
 
     async def _fetch_small(self, file: RemoteFile, size: int) -> None:
+        began = time.monotonic()
         try:
             data, proof = await self._download(file, size)
         except (StagecacheError, Unusable) as error:
@@ -102,7 +104,7 @@ class Fetcher:
         else:
             self._store(file, data, blake3(data).hexdigest(), proof, self._fetched)
         finally:
-            self._source.pacer.finished(size)
+            self._source.pacer.finished(size, time.monotonic() - began)
             self._budget.leave(size)
 
     async def _download(self, file: RemoteFile, size: int) -> tuple[bytes, Proof]:

@@ -37,7 +37,7 @@ async def list_source(
         page = await reader.retrying(call, lambda: reader.source.list_part(cursor, call.pulse))
         waiting.extend(reversed(take(page)))
         running -= cursor is not None
-        while waiting and running < min(reader.access.concurrency[0], reader.pacer.limit):
+        while waiting and running < min(reader.access.concurrency.first, reader.pacer.limit):
             running += 1
             tasks.spawn(list_part(waiting.pop()))
 

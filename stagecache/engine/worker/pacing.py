@@ -25,19 +25,22 @@ class Pacer(Gate):
 
     def __init__(self, first: int, most: int) -> None:
         super().__init__(first)
-        self._most = most
+        self._first, self._most = first, most
         self._growth = 2.0
         self._before_probe: tuple[int, float] | None = None  # The limit, and the rate at it.
         self._rest = 0
         self._throttled_at = 0.0
+        self._shortest_wait = math.inf
         self._begin_round()
 
     def _begin_round(self) -> None:
         self._began, self._ended, self._work = time.monotonic(), 0, 0
         self._saturated = False
 
-    def finished(self, size: int) -> None:
+    def finished(self, size: int, seconds: float = math.inf) -> None:
         """Leave the gate, having read that many bytes."""
+        if size and seconds < self._shortest_wait:
+            self._shortest_wait = seconds
         self._ended += 1
         self._work += size + _WEIGHT_OF_A_REQUEST
         self._saturated |= self.used >= self.limit
@@ -45,7 +48,7 @@ class Pacer(Gate):
             elapsed = time.monotonic() - self._began
             if elapsed >= _SHORTEST_ROUND:
                 if self._saturated:
-                    self._adjust(self._work / elapsed)
+                    self._adjust(elapsed)
                 self._begin_round()
         self.leave()
 
@@ -57,7 +60,8 @@ class Pacer(Gate):
             self._growth, self._before_probe, self._rest = 1.25, None, 1
             self._begin_round()
 
-    def _adjust(self, rate: float) -> None:
+    def _adjust(self, elapsed: float) -> None:
+        rate = self._work / elapsed
         before, self._before_probe = self._before_probe, None
         if before and rate < before[1] * _WORTHWHILE_GAIN:
             self._rest = _ROUNDS_BETWEEN_PROBES
@@ -68,6 +72,15 @@ class Pacer(Gate):
         elif self.limit < self._most:
             self._before_probe = (self.limit, rate)
             self.limit = min(self._most, max(self.limit + 1, int(self.limit * self._growth)))
+
+
+class WaryPacer(Pacer):
+    """Keeps twice as many requests under way as the source serves at once without a queue."""
+
+    def _adjust(self, elapsed: float) -> None:
+        if self._shortest_wait < math.inf:
+            served_at_once = self._ended / elapsed * self._shortest_wait  # Little's law.
+            self.limit = max(self._first, min(self._most, int(2 * served_at_once)))
 
 
 class Tempo:

@@ -104,7 +104,9 @@ class Planner:
             recording, elsewhere = await asyncio.to_thread(split.shard)
             del split  # And with it the whole listing.
             self._checksums.expect_elsewhere(elsewhere.paths, elsewhere.archives)
-        self.need.spreads = source.access.spreads or bool(self._readers.peers)
+        self.need.most_workers = (
+            order.workers if self._readers.peers else source.access.concurrency.workers
+        )
         offers = Offers(order.part.offers, self._readers.peers) if order.part else None
         await self._replay(recording, offers)
         self.selection.never_empty(elsewhere.folders)
@@ -119,7 +121,7 @@ class Planner:
             await self._room.wait()
 
     def _take_live(self, page: Page) -> list[Cursor]:
-        self.need.spreads = self._readers.source.access.spreads
+        self.need.most_workers = self._readers.source.access.concurrency.workers
         self._sieve.expect_no_pack(page)
         return self._take(page)
 

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from stagecache.engine.messages import Order
-from stagecache.engine.worker.pacing import Pacer, Tempo
+from stagecache.engine.worker.pacing import Pacer, Tempo, WaryPacer
 from stagecache.errors import StagecacheError
 from stagecache.sources.protocol import (
     Access,
@@ -75,7 +75,8 @@ class Reader:
                 call = Call("the sign-in", first_contact)
                 self.access = await self.retrying(call, lambda: self._sign_in(None))
                 self.source = self.access.open()
-                self.pacer = Pacer(*self.access.concurrency)
+                first, most, _, wary = self.access.concurrency
+                self.pacer = (WaryPacer if wary else Pacer)(first, most)
                 self._opened = True
                 self._chores.append(asyncio.create_task(self._keep_signed_in()))
 
