@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import os
 import pickle
 from pathlib import Path
@@ -46,6 +47,7 @@ class Service:
 
     async def act_for(self, credentials: Credentials) -> None:
         vars(self).pop("_build", None)
+        gc.collect()  # The last job's listing may be most of this process's memory.
         os.environ.clear()
         os.environ.update(credentials.variables)
         self._remotes = credentials.remotes
