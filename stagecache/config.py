@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from stagecache import layout
 from stagecache.allow_list import AllowList
 from stagecache.allow_rules import allow_list, parse_rules
@@ -204,6 +202,8 @@ def _mirrors(tables: object, config: Path | None) -> list[dict[str, Any]]:
 
 def own_root(needed: bool = True) -> Path:
     """A folder of this user's on a local disk."""
+    import platformdirs
+
     at_home = platformdirs.user_cache_path("stagecache")
     scratch = [os.environ.get("SLURM_TMPDIR"), os.environ.get("TMPDIR"), "/var/tmp", "/tmp"]
     own_name = f"stagecache-{os.getuid()}"

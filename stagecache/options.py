@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from stagecache.errors import StagecacheError, invalid
+from stagecache.patterns import compiled
 from stagecache.units import parse_duration
 
 DEFAULT_HOLD = 24 * 3600.0
@@ -109,12 +110,10 @@ def _patterns(value: object) -> tuple[str, ...]:
 
 
 def _pattern(pattern: str) -> str:
-    from pathspec import GitIgnoreSpec
-
     # In a .gitignore "#" starts a comment and "./" matches nothing; nobody means that here.
     pattern = re.sub(r"^(!?)\./", r"\1/", re.sub("^#", r"\\#", pattern))
     try:
-        usable = any(p.include is not None for p in GitIgnoreSpec.from_lines([pattern]).patterns)
+        usable = any(p.include is not None for p in compiled([pattern]).patterns)
     except (ValueError, re.error):
         usable = False
     if not usable:

@@ -10,16 +10,15 @@ from urllib.parse import quote
 from stagecache.client.daemon import Daemon
 from stagecache.model import File, FilePage
 from stagecache.options import parse_options
+from stagecache.patterns import compiled
 
 T = TypeVar("T")
 
 
 def files_of(daemon: Daemon, name: str, pattern: object = None) -> Iterator[File]:
     """Sorted by path. `pattern` is gitignore-style, or a list of such."""
-    from pathspec import GitIgnoreSpec
-
     patterns = parse_options({"include": pattern}).include
-    wanted = GitIgnoreSpec.from_lines(patterns) if patterns else None
+    wanted = compiled(patterns) if patterns else None
     cursor: str | None = ""
     while cursor is not None:
         route = f"/v1/datasets/{quote(name, '')}/files?limit=5000&cursor={quote(cursor)}"

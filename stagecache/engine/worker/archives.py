@@ -11,7 +11,6 @@ from typing import Literal
 
 import msgspec
 from blake3 import blake3
-from pathspec import GitIgnoreSpec
 
 from stagecache.content.archives import BadArchive, open_archive, role_of
 from stagecache.engine.messages import Order
@@ -28,6 +27,7 @@ from stagecache.engine.worker.selection import Selection
 from stagecache.engine.worker.user_checksums import UserChecksums
 from stagecache.files import Record, RemoteFile
 from stagecache.options import Options
+from stagecache.patterns import compiled
 from stagecache.sources.protocol import Page, changed
 from stagecache.store.cost import Cost, blocks
 from stagecache.store.workspace import part_name
@@ -65,7 +65,7 @@ class Archives:
         self._order, self._workspace = order, order.workspace
         self._extracts = order.options.extract and not order.repair
         self._volumes: dict[str, dict[int, RemoteFile]] = {}
-        self._named: GitIgnoreSpec | None = None
+        self._named: Callable[[str], bool] | None = None
         self._logs: dict[str, str] = {}  # Where each archive's log lies, by key.
         self.pending: dict[str, Archive] = {}
         self.is_the_source = self.has_links = False
@@ -77,7 +77,7 @@ class Archives:
         self.is_the_source = single_file and self._extracts
         if self._extracts and not single_file:
             naming = {p: role[0] for p in options.include if (role := role_of(p))}
-            self._named = GitIgnoreSpec.from_lines(naming.values()) if naming else None
+            self._named = compiled(naming.values()).match_file if naming else None
             options = replace(options, include=tuple(p for p in options.include if p not in naming))
         self._options = options
         return options
@@ -106,7 +106,7 @@ class Archives:
         if not self._extracts:
             return "loose"
         role = archive_role(path)
-        is_named = self._named is None or self._named.match_file(role[0] if role else path)
+        is_named = self._named is None or self._named(role[0] if role else path)
         if role is None:
             return "loose" if is_named or self._options.include else None
         return role if is_named and (single_file or selection.admits(role[0])) else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pathspec import GitIgnoreSpec
+from stagecache.patterns import compiled
 
 
 class _Rule:
@@ -18,7 +18,7 @@ class _Rule:
         names = pattern.removeprefix("/").split("/") if "/" in pattern else ["**", pattern]
         if names[-1] == "**":
             names.append("*")
-        self._steps = [None if n == "**" else GitIgnoreSpec.from_lines([f"/{n}"]) for n in names]
+        self._steps = [None if n == "**" else compiled([f"/{n}"]) for n in names]
 
     def names(self, parts: Sequence[str], is_folder: bool) -> bool:
         if self._folders_only and not is_folder:
@@ -40,7 +40,7 @@ class Exclusion:
     def __init__(self, patterns: Sequence[str]) -> None:
         takes_back = any(pattern.startswith("!") for pattern in patterns)
         self._rules = [_Rule(pattern) for pattern in reversed(patterns)] if takes_back else []
-        self._all = GitIgnoreSpec.from_lines(patterns)
+        self._all = compiled(patterns)
 
     def covers(self, path: str, is_folder: bool) -> bool:
         if not self._rules:

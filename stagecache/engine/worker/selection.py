@@ -7,14 +7,13 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from pathspec import GitIgnoreSpec
-
 from stagecache.engine.worker.exclusion import Exclusion
 from stagecache.engine.worker.problems import describe, refusal
 from stagecache.errors import StagecacheError, name_some
 from stagecache.files import Problem, RemoteFile
 from stagecache.model import Notice
 from stagecache.options import Options
+from stagecache.patterns import compiled
 from stagecache.sources.protocol import Page, changed
 from stagecache.store.workspace import UNRECORDED
 from stagecache.units import count
@@ -37,7 +36,7 @@ class _Verdict(enum.Enum):
 class Selection:
     def __init__(self, options: Options, dropped: frozenset[str]) -> None:
         self._options, self._dropped = options, dropped
-        self._include = GitIgnoreSpec.from_lines(options.include) if options.include else None
+        self._include = compiled(options.include) if options.include else None
         self._exclude = Exclusion(options.exclude) if options.exclude else None
         self._verdicts = {"": _Verdict.OPEN if self._include else _Verdict.INCLUDED}
         self.files: dict[str, int] = {}  # With offsets in the journal, once they are located.
