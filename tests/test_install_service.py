@@ -51,6 +51,7 @@ def test_without_systemd_it_refuses_and_writes_nothing(node):
 
 def test_every_setting_in_the_example_config_is_valid(node, tmp_path):
     (tmp_path / "token").write_text("a-token")
+    (tmp_path / "cluster-token").write_text("a-token-for-all-nodes\n")
     config = node.configure(re.sub(r"(?m)^#(?=\S)", "", EXAMPLE.read_text()))
     code = """
 import sys

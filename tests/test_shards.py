@@ -120,6 +120,13 @@ def test_plan_repair_and_mirrors_take_a_shard(shared_node, tmp_path):
     node.rest("DELETE", f"/v1/mirrors/{mirror[1]['id']}")
 
 
+def test_a_pack_is_split_as_its_source_is(shared_node, tmp_path):
+    source = write_tree(tmp_path / "data", CLASSES)
+    shared_node.json("pack", source, tmp_path / "pack")
+    of_pack, of_source = (shards_of(shared_node, each, 2) for each in (tmp_path / "pack", source))
+    assert trees_of(of_pack) == trees_of(of_source)
+
+
 def test_each_shard_has_a_lock_file(shared_node, tmp_path):
     source, lock = write_tree(tmp_path / "data", CLASSES), tmp_path / "data.lock"
     for index in range(2):
@@ -185,4 +192,4 @@ def test_any_listing_is_split_evenly_whatever_its_order(seed):
 
 def test_the_split_never_changes():
     files = [RemoteFile(name, 9 if name == "h" else 3) for name in "abcdefgh"]
-    assert ["".join(sorted(shard)) for shard in split(files, 3)[0]] == ["bh", "cef", "adg"]
+    assert ["".join(sorted(shard)) for shard in split(files, 3)[0]] == ["ch", "bfg", "ade"]

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -56,7 +55,7 @@ class Member:
         self._daemon, self._request, self._token = daemon, request, token
         self._address, self._show = address, show or (lambda _: None)
         self._name = new_name()
-        self._is_open = False
+        self._renewer: threading.Thread | None = None
         self._over = threading.Event()
         self._lacks_files = True
         self._share: Staging | None = None
@@ -111,8 +110,9 @@ class Member:
     def end_session(self) -> None:
         """After all nodes have completed. Any thread may call it, and so end a running step."""
         self._over.set()
-        if self._is_open:
-            self._is_open = False
+        renewer, self._renewer = self._renewer, None
+        if renewer:
+            renewer.join()
             self._daemon.call(dict, "DELETE", f"/private/sessions/{self._name}")
 
     def release(self) -> None:
@@ -131,14 +131,20 @@ class Member:
             token=self._token if daemon.is_own else None,
             hold=SESSION_HOLD,
         )
-        self._is_open = True
-        threading.Thread(target=self._keep_renewing, daemon=True).start()
+        renewer = threading.Thread(target=self._keep_renewing, daemon=True)
+        renewer.start()
+        self._renewer = renewer
+        if self._over.is_set():  # Another thread has ended it meanwhile.
+            self.end_session()
 
     def _keep_renewing(self) -> None:
         daemon = Daemon(self._daemon.settings)
-        with contextlib.suppress(StagecacheError):  # The next step says so.
-            while not self._over.wait(SESSION_HOLD / _RENEWALS_IN_A_HOLD):
+        while not self._over.wait(SESSION_HOLD / _RENEWALS_IN_A_HOLD):
+            try:
                 daemon.call(dict, "PATCH", f"/private/sessions/{self._name}")
+            except StagecacheError as error:
+                if error.code == "daemon_unavailable":
+                    return  # The next step says so.
 
     def _ask(self, kind: type[T], step: str, **body: object) -> T:
         return self._daemon.call(kind, "POST", f"/private/sessions/{self._name}/{step}", body)

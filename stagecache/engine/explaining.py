@@ -27,15 +27,10 @@ def explaining(request: Request, is_system: bool) -> Iterator[None]:
     except Exception as failure:
         error = explain(failure)
         if error.code == "internal" and error.trace:
-            log.error(
-                "Staging %s failed:\n%s",
-                request.location.name,
-                without_secrets(request, error.trace),
-            )
-        message, hint = (
-            without_secrets(request, error.message),
-            without_secrets(request, error.hint),
-        )
+            trace = without_secrets(request, error.trace)
+            log.error("Staging %s failed:\n%s", request.location.name, trace)
+        message = without_secrets(request, error.message)
+        hint = without_secrets(request, error.hint)
         is_refusal = error.code in ("access_denied", "credentials_missing")
         if is_refusal and is_system:
             hint = (

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _UNTIL_OFFERED = 600.0  # The lease on a share, which the session then holds by itself.
-_SECONDS_FOR_FIGURES = 2.0
+_SECONDS_FOR_FIGURES = 10.0
 
 
 class Session:

@@ -6,11 +6,10 @@ Which file goes where is part of the contract, since it decides the shards' vers
 from __future__ import annotations
 
 import heapq
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from blake3 import blake3
+from xxhash import xxh3_128_intdigest
 
 from stagecache.engine.messages import Order
 from stagecache.engine.worker.recording import Recording
@@ -48,7 +47,7 @@ class Split:
     @property
     def listing(self) -> str:
         """The same for all shards of the same data."""
-        return blake3(b"%x" % self._sum).hexdigest()
+        return f"{self._sum % 2**128:032x}"
 
     @property
     def is_empty(self) -> bool:
@@ -114,7 +113,7 @@ class Split:
 
     def _note(self, entry: str) -> None:
         """A sum does not depend on the order of the listing."""
-        self._sum += int.from_bytes(blake3(os.fsencode(entry)).digest(), "big")
+        self._sum += _hash(entry)
 
     def _deal(self, units: list[int]) -> None:
         units.sort(reverse=True)
@@ -134,18 +133,19 @@ class Split:
 
     def _expect_files(self) -> None:
         if self.is_empty:
-            units = count(self._units, "file") + " to split, archives counting as one" * bool(
-                self._volumes
-            )
+            whole = " Archives are not split." * bool(self._volumes)
             raise StagecacheError(
                 "source_empty",
                 f"Shard {self._index}/{self._shards} of {self._order.location.name} would be "
-                f"empty: there is no more than {units}.",
+                f"empty: the selection is only {count(self._units, 'file')}.{whole}",
                 "Use fewer shards, or stage all of it on every node.",
             )
 
 
 def _unit(size: int, path: str, number: int) -> int:
     """Equal sizes are ordered by a hash of the path, which mixes the classes."""
-    name = int.from_bytes(blake3(os.fsencode(path)).digest(_NAME_BITS // 8), "big")
-    return (max(size, 1) << _NAME_BITS | name) << _NUMBER_BITS | number
+    return (max(size, 1) << _NAME_BITS | _hash(path)) << _NUMBER_BITS | number
+
+
+def _hash(text: str) -> int:
+    return xxh3_128_intdigest(text.encode(errors="surrogateescape"))
