@@ -9,6 +9,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from stagecache.callers import DAEMON
 from stagecache.errors import StagecacheError, explain
 from stagecache.store.disk import Disk
 from stagecache.store.workspace import PIECE
@@ -87,7 +88,7 @@ class Run:
         return staging
 
     async def pin(self):
-        await self._twice(lambda: self.engine.datasets.pin(self.dataset))
+        await self._twice(lambda: self.engine.datasets.pin(self.dataset, DAEMON))
         self._tell(self.told.handed, self.told.holds | {None})
 
     async def evict(self):
@@ -179,7 +180,7 @@ async def expect_recovery(top, told, run):
             expect(_identity(top / path) == identity, "a tree stays put")
             if told.handed[path] == tree:
                 expect(staging.path == str(top / path), "a version keeps its path")
-        records = engine.datasets.files(staging.dataset, None, 100).files
+        records = engine.datasets.files(staging.dataset, None, 100, DAEMON).files
         honest = {n: (blake3(c).hexdigest(), "size_only") for n, c in tree.items() if c is not None}
         expect({r.path: (r.blake3, r.verified) for r in records} == honest, "checks are honest")
         strays = {path.name for path in root.glob("trees/*/*")} - {
@@ -193,7 +194,7 @@ async def expect_recovery(top, told, run):
         for lease in engine.datasets.leases():
             if lease.id:
                 engine.datasets.release(lease.id)
-        engine.datasets.unpin(staging.dataset)
+        engine.datasets.unpin(staging.dataset, DAEMON)
         await engine.datasets.evict(staging.dataset)
         expect(not (left := [*root.glob("*/*")]), f"no space is leaked: {left}")
     expect((top / FOREIGN).read_text() == "mine", "it touches only its own")
