@@ -8,17 +8,19 @@ ImageFolder(data.path)
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from stagecache._release import RELEASE
 from stagecache.errors import StagecacheError
 
 if TYPE_CHECKING:
+    from stagecache import cluster
     from stagecache.client.api import Staged, stage
     from stagecache.client.dashboard import dashboard
     from stagecache.model import Notice
 
-__all__ = ["Notice", "StagecacheError", "Staged", "dashboard", "stage"]
+__all__ = ["Notice", "StagecacheError", "Staged", "cluster", "dashboard", "stage"]
 __version__ = RELEASE
 
 
@@ -26,6 +28,8 @@ def __getattr__(name: str) -> Any:
     # On first use, since the daemon and its workers import this package too.
     if name not in __all__:
         raise AttributeError(f"module 'stagecache' has no attribute {name!r}")
+    if name == "cluster":
+        return importlib.import_module("stagecache.cluster")
     if name == "dashboard":
         from stagecache.client.dashboard import dashboard
 

@@ -29,6 +29,7 @@ Code = Literal[
     "limit_exceeded",
     "cancelled",
     "daemon_unavailable",
+    "node_lost",
     "internal",
 ]
 
@@ -39,6 +40,7 @@ _RETRYABLE: set[Code] = {
     "no_space",
     "in_use",
     "daemon_unavailable",
+    "node_lost",
 }
 
 

@@ -106,9 +106,9 @@ def _rate(value: object) -> int:
     raise ValueError("bytes a second, such as 100MB/s")
 
 
-def _file(value: object) -> Path:
+def _path(value: object) -> Path:
     if not isinstance(value, str) or not value.strip() or "\0" in value:
-        raise ValueError("the path of a file")
+        raise ValueError("a path")
     return Path(absolute_path(value))
 
 
@@ -133,24 +133,26 @@ def _origins(value: object) -> tuple[str, ...]:
     raise ValueError('a list of origins without a path, such as ["https://hub.example.org"]')
 
 
-PATHS = ("root", "token_file", "cluster_token_file", "tls_cert", "tls_key", "tls_ca")
+PATHS = ("root", "meeting_dir", "token_file", "cluster_token_file", "tls_cert", "tls_key", "tls_ca")
 PARSERS: dict[str, Callable[[object], object]] = {
     "root": _root,
     "max_size": _quota,
     "listen": _address,
     "token": _token,
-    "token_file": _file,
+    "token_file": _path,
     "url": _url,
     "user": _switch,
     "admin_group": group_id,
-    "tls_cert": _file,
-    "tls_key": _file,
-    "tls_ca": _file,
+    "tls_cert": _path,
+    "tls_key": _path,
+    "tls_ca": _path,
     "allow_origins": _origins,
     "cluster_token": _cluster_token,
-    "cluster_token_file": _file,
+    "cluster_token_file": _path,
     "peer_address": _peer_address,
     "peer_ports": _ports,
+    "meeting_dir": _path,
+    "meeting_timeout": _timeout,
     "log_format": _log_format,
     "workers": _workers,
     "contact_timeout": _timeout,

@@ -54,8 +54,9 @@ class _RunCommand(click.Command):
 @freshness_flags
 @placing_flags
 @click.option("--hold", metavar="TIME", help="Also hold it for this long, even if COMMAND ends.")
+@click.option("--cluster", is_flag=True, help="Under srun: stage with the job's other nodes.")
 @with_daemon
-def run(daemon: Daemon, source: str, command: tuple[str, ...], **flags: Any) -> int:
+def run(daemon: Daemon, source: str, command: tuple[str, ...], cluster: bool, **flags: Any) -> int:
     """Stage SOURCE, then run COMMAND while it is held.
 
     {} in COMMAND and $STAGECACHE_PATH are the path; $STAGECACHE_VERSION is the version.
@@ -64,7 +65,14 @@ def run(daemon: Daemon, source: str, command: tuple[str, ...], **flags: Any) -> 
     if "{}" not in command[0] and not shutil.which(command[0]):
         found = "/" in command[0] and os.path.exists(command[0])
         return _cannot_run(command[0], errno.EACCES if found else errno.ENOENT)
-    staging, lease = _obtain(_obtainer(daemon, source, flags), for_job=True)
+    if cluster:
+        from stagecache.cluster.on_slurm import stage_with_step
+
+        if splits := flags["shard"] == "auto":
+            del flags["shard"]
+        staging, lease = stage_with_step(_obtainer(daemon, source, flags), splits)
+    else:
+        staging, lease = _obtain(_obtainer(daemon, source, flags), for_job=True)
     path = staging.path or ""
     words = ["{}".join(part.replace("{}", path) for part in word.split("{{}}")) for word in command]
     os.environ.update(STAGECACHE_PATH=path, STAGECACHE_VERSION=staging.version or "")

@@ -130,16 +130,28 @@ def stage(
         "shard": own_shard() if shard == "auto" else shard,
         "on_bad": on_bad,
         "check": check,
-        "checksums": os.fspath(checksums) if isinstance(checksums, os.PathLike) else checksums,
+        "checksums": checksums,
         "offline": offline,
-        "max_age": max_age.total_seconds() if isinstance(max_age, timedelta) else max_age,
+        "max_age": max_age,
         "version": version,
-        "hold": hold.total_seconds() if isinstance(hold, timedelta) else hold,
+        "hold": hold,
     }
-    options |= unknown  # It may hold known options, spelled with dashes.
-    parse_options(options)
+    request = python_request(source, options | unknown)  # Known ones may be spelled with dashes.
     daemon = connect(user=user or None)
-    obtainer = Obtainer(daemon, request_for(source, options), link, lock, copy_to, pack, progress)
+    obtainer = Obtainer(daemon, request, link, lock, copy_to, pack, progress)
     staging, lease = obtainer.obtain(for_job=True)
     way = {"root": str(daemon.settings.root), "user": daemon.settings.user}
     return Staged(staging, lease, obtainer.tree, way)
+
+
+def python_request(source: object, options: dict[str, object]) -> dict[str, Any]:
+    """From a Python caller's arguments, which are checked here."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, timedelta):
+            return value.total_seconds()
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    options = {name: plain(value) for name, value in options.items()}
+    parse_options(options)
+    return request_for(source, options)

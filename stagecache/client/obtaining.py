@@ -61,7 +61,8 @@ class Obtainer:
                 self._packer.expect_same_filter()
             return self._obtain(for_job)
 
-    def _obtain(self, for_job: bool) -> tuple[Staging, JobLease | None]:
+    def check_places(self) -> LockFile | None:
+        """Refuses unusable ones. A lock file adds its version to the request."""
         link, lock, copy_to = map(_path, (self.link, self.lock, self.copy_to))
         source = parse_location(self.request["source"])
         for place in filter(None, (link and link.parent, lock, copy_to)):
@@ -70,7 +71,11 @@ class Obtainer:
             placing.expect_linkable(link)
         if copy_to:
             placing.expect_folder(copy_to)
-        lock_file = LockFile(lock, self.request) if lock else None
+        return LockFile(lock, self.request) if lock else None
+
+    def _obtain(self, for_job: bool) -> tuple[Staging, JobLease | None]:
+        lock_file = self.check_places()
+        link, copy_to = _path(self.link), _path(self.copy_to)
         reads_it = for_job or copy_to or self._packer
         staging, lease = self._hold(for_job) if reads_it else (self._follow(self.request), None)
         path = staging.path or ""

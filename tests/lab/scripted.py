@@ -108,6 +108,8 @@ class Rule:
 class Server:
     """Subclasses give `answer`. Use it in a `with` block; it keeps its port across a restart."""
 
+    host = "127.0.0.1"
+
     def __init__(self, tls=None):
         self.tls = tls
         self.port = 0
@@ -121,7 +123,7 @@ class Server:
 
     @property
     def url(self):
-        return f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}"
+        return f"{'https' if self.tls else 'http'}://{self.host}:{self.port}"
 
     def on(self, fault, name=None, *, when=None, skip=0, times=None):
         """Apply a fault to downloads of `name` (default: all), or to requests that `when` picks.
@@ -191,7 +193,7 @@ class _Listener(socketserver.ThreadingTCPServer):
     def __init__(self, owner):
         self.owner = owner
         self.connections = set()
-        super().__init__(("127.0.0.1", owner.port), _Handler)
+        super().__init__((owner.host, owner.port), _Handler)
 
     def finish_request(self, connection, address):
         # Clients that hang up or are killed are routine here.

@@ -23,7 +23,7 @@ def rule(source, group=None):
     return f'[[allow]]\nsource = "{source}"\n' + (f"group = {group}\n" if group else "")
 
 
-def _way_to_python(stash):
+def way_to_python(stash):
     """Shell lines that let anyone reach an installation below a closed folder, such as /root."""
     places = (sys.base_prefix, sys.prefix, Path(stagecache.__file__).parents[1])
     binds, covers, returns = [], {}, []
@@ -55,7 +55,7 @@ class Account(Node):
         command = [*self._as, *command]
         if command[len(self._as)] in (COMMAND, sys.executable):
             # In a mount namespace of its own, so that nothing changes for anyone else.
-            script = " && ".join([*_way_to_python(self._machine.folder), 'exec "$@"'])
+            script = " && ".join([*way_to_python(self._machine.folder), 'exec "$@"'])
             command = [program("unshare"), "--mount", "sh", "-c", script, "sh", *command]
         return super().spawn(*command, **keywords)
 

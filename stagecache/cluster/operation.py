@@ -1,0 +1,184 @@
+"""The cluster operation: list once, fetch a share each, take the rest from the others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from stagecache._release import RELEASE
+from stagecache.client.progress import say
+from stagecache.cluster.crew import Crew, Node, on_nodes
+from stagecache.errors import StagecacheError, invalid
+from stagecache.model import Notice, Staging
+from stagecache.options import parse_options
+from stagecache.units import count, format_size
+
+_MOST_ATTEMPTS = 5
+_OUTAGES = ("source_unreachable", "source_throttled")
+
+Stagings = dict[Node, Staging]
+
+
+@dataclass
+class Outcome:
+    stagings: Stagings  # Each is held by every task of its node.
+    warnings: list[Notice]  # Each once, however many nodes have it.
+    lost: list[str]
+    stale: bool
+
+
+class Operation:
+    """If it `splits`, each node gets a shard of its own.
+
+    A lost node is left out. Unless that is allowed, it raises once the others have finished.
+    """
+
+    def __init__(self, nodes: Sequence[Node], splits: bool, allow_lost: bool = False) -> None:
+        self._crew = Crew(nodes)
+        self._splits, self._allow_lost = splits, allow_lost
+        self._shards: dict[Node, str] = {}
+        self._notices: list[Notice] = []
+
+    def run(self) -> Outcome:
+        crew = self._crew
+        request = next(iter(crew.ask_all("prepare", RELEASE, every_task=True).values()))
+        del request["source"]
+        self._options = parse_options(request)
+        if self._splits and self._options.version:
+            raise no_common_version()
+        staged = self._stage()
+        wanted = {node: (staged[node].version, self._shards.get(node)) for node in crew.nodes}
+        kept = _stagings(crew.ask("keep", wanted, every_task=True))
+        crew.ask_all("end")
+        if crew.lost and (not self._allow_lost or self._lacks_a_shard()):
+            error = on_nodes(crew.lost)
+            error.message += f"\nThe data is cached on the other {count(len(crew.nodes), 'node')}."
+            raise error
+        return self._conclude(staged, {node: kept[node] for node in crew.nodes})
+
+    def _stage(self) -> Stagings:
+        options = self._options
+        if options.offline:
+            return self._agreed(self._cached())
+        may_skip_listing = options.version or options.max_age
+        if may_skip_listing and (cached := self._one_cached_version(options.max_age)):
+            return cached
+        try:
+            return self._stage_patiently()
+        except StagecacheError as error:
+            accepts_stale = options.max_age != 0 and not options.version
+            if error.code in _OUTAGES and accepts_stale and (cached := self._one_cached_version()):
+                message = f"Using the copy that all nodes have. {error.message}"
+                self._notices.append(Notice("stale", message))
+                return cached
+            raise
+
+    def _stage_patiently(self) -> Stagings:
+        for _ in range(_MOST_ATTEMPTS - 1):
+            try:
+                return self._attempt()
+            except StagecacheError as error:
+                if not (self._crew.nodes and _calls_for_another_attempt(error)):
+                    raise
+                say(f"Starting again, with what was fetched. {error.message}")
+        return self._attempt()
+
+    def _attempt(self) -> Stagings:
+        crew = self._crew
+        self._ask("begin", {node: [node.address] for node in crew.nodes})
+        first = crew.nodes[0]
+        if not (listed := self._ask("list", {first: []})):
+            raise on_nodes(crew.lost)
+        self._ask("join", {node: [listed[first]] for node in crew.nodes[1:]})
+        offers = [] if self._splits else self._offers()
+        self._split()
+        wanted = {node: [offers, self._shards.get(node)] for node in crew.nodes}
+        staged = _stagings(self._ask("complete", wanted))
+        if self._allow_lost and self._lacks_a_shard():
+            raise on_nodes(crew.lost)
+        return self._agreed(staged)
+
+    def _offers(self) -> list[str]:
+        if len(self._crew.nodes) == 1:
+            return []
+        lacking = self._ask("lacks_files", dict.fromkeys(self._crew.nodes, ()))
+        if not any(lacking.values()):
+            return []
+        # Nodes that have it all spare the source, but a few of them would be slow to feed many.
+        supplied = [node for node, lacks in lacking.items() if not lacks]
+        sharers = supplied if 2 * len(supplied) >= len(lacking) else list(lacking)
+        shares = {node: [index, len(sharers)] for index, node in enumerate(sharers)}
+        return [offer for offer in self._ask("share", shares).values() if offer]
+
+    def _ask(self, step: str, arguments: dict[Node, Any]) -> dict[Node, Any]:
+        def may_go_on(error: StagecacheError) -> bool:
+            return _calls_for_another_attempt(error) or error.code in _OUTAGES
+
+        return self._crew.ask(step, arguments, may_go_on=may_go_on)
+
+    def _one_cached_version(self, within: float | None = None) -> Stagings | None:
+        try:
+            within = None if self._options.version else within
+            cached = self._cached(within, may_go_on=lambda _: True)
+            return self._agreed(cached) if len(cached) == len(self._crew.nodes) else None
+        except StagecacheError:
+            if not self._crew.nodes:
+                raise
+            return None
+
+    def _cached(self, within: float | None = None, **how: Any) -> Stagings:
+        self._split()
+        wanted = {node: [self._shards.get(node), within] for node in self._crew.nodes}
+        return _stagings(self._crew.ask("cached", wanted, **how))
+
+    def _split(self) -> None:
+        if self._splits:
+            nodes = self._crew.nodes
+            self._shards = {node: f"{index}/{len(nodes)}" for index, node in enumerate(nodes)}
+
+    def _lacks_a_shard(self) -> bool:
+        return len(self._shards) > len(self._crew.nodes)
+
+    def _agreed(self, stagings: Stagings) -> Stagings:
+        kind = "listing" if self._splits else "version"
+        found = {node.name: getattr(staging, kind) for node, staging in stagings.items()}
+        if len(set(found.values())) <= 1:
+            return stagings
+        hint = "Run it again, without offline, while nothing writes to the source."
+        code: Any = "version_mismatch" if self._options.offline else "source_changed"
+        errors = {n: StagecacheError(code, f"The {kind} is {v}.", hint) for n, v in found.items()}
+        raise on_nodes(errors)
+
+    def _conclude(self, staged: Stagings, kept: Stagings) -> Outcome:
+        said = {notice.message: notice for s in kept.values() for notice in s.warnings}
+        notices = [notice for node in kept for notice in staged[node].warnings] + self._notices
+        if self._crew.lost:
+            notices.append(Notice("node_lost", on_nodes(self._crew.lost).message))
+        news = {notice.message: notice for notice in notices if notice.message not in said}
+        for message in news:
+            say(f"Warning: {message}")
+        distinct = list(kept.values())[: None if self._splits else 1]
+        files, size = sum(s.files for s in distinct), sum(s.bytes for s in distinct)
+        where = f"{'across' if self._splits else 'on'} {count(len(kept), 'node')}"
+        say(f"Ready {where}: {count(files, 'file')}, {format_size(size)}.")
+        warnings = [*said.values(), *news.values()]
+        stale = any(notice.code == "stale" for notice in warnings)
+        return Outcome(kept, warnings, list(self._crew.lost), stale)
+
+
+def no_common_version() -> StagecacheError:
+    return invalid(
+        "With shard auto each node has a version of its own, so none can be demanded.",
+        "Drop version and lock. The nodes always split one and the same listing.",
+    )
+
+
+def _calls_for_another_attempt(error: StagecacheError) -> bool:
+    return error.retryable and error.code in ("source_changed", "daemon_unavailable", "node_lost")
+
+
+def _stagings(results: dict[Node, Any]) -> Stagings:
+    return {node: msgspec.convert(result, Staging) for node, result in results.items() if result}
