@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from stagecache.callers import DAEMON
-from stagecache.server.peers import peer_of
+from stagecache.server.accounts import account_of
 
 # Beyond these a connection gets a refusal, and a little later not even that.
 MOST_FOR_A_USER, MOST_OVER_TCP, MOST_ON_THE_SOCKET = 512, 1024, 4096
@@ -21,7 +21,7 @@ _SILENT_SECONDS = 60.0
 
 
 class Connection(H11Protocol):
-    """Adds `peer` (None over TCP) and `crowded` to each scope. Unlike llhttp, h11 bounds a head."""
+    """Adds `account` (None over TCP) and `crowded` to scopes. Unlike llhttp, h11 bounds a head."""
 
     _open: ClassVar[Counter[int | None]] = Counter()  # By user; None for TCP.
     _uses = 1
@@ -30,11 +30,11 @@ class Connection(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._door, self.app = self.app, self._serve
-        self._peer = self._user = None
+        self._account = self._user = None
         raw = transport.get_extra_info("socket")
         if raw.family == socket.AF_UNIX:
-            self._peer = peer_of(raw)
-            self._user = self._peer.uid
+            self._account = account_of(raw)
+            self._user = self._account.uid
         self._open[self._user] += 1
         self._excess = self._too_many()
         if self._excess > _MOST_REFUSED:
@@ -70,7 +70,7 @@ class Connection(H11Protocol):
             self._open[self._user] += 1
         if self._silence:
             self._silence.cancel()
-        more: dict[str, Any] = {"peer": self._peer, "crowded": self._excess > 0}
+        more: dict[str, Any] = {"account": self._account, "crowded": self._excess > 0}
         # A request whose client has gone may still be at work, and so still counts.
         self._uses += 1
         try:

@@ -17,8 +17,8 @@ from stagecache.engine.resources import Resources
 from stagecache.errors import StagecacheError
 from stagecache.layout import STOPPING
 from stagecache.server import dashboard, tickets
+from stagecache.server.accounts import Account
 from stagecache.server.keys import Keys
-from stagecache.server.peers import Peer
 from stagecache.server.replies import refusal
 
 _PREFLIGHT = {
@@ -74,8 +74,8 @@ class Door:
             raise StagecacheError("limit_exceeded", message, "Close some.", retryable=True)
 
     def _caller(self, scope: Scope, headers: Headers) -> Caller:
-        if scope["peer"]:
-            return self._as_caller(scope["peer"])
+        if scope["account"]:
+            return self._as_caller(scope["account"])
         caller = next(filter(None, map(self._bearer_of, _tokens(scope, headers))), None)
         if caller is None:
             raise StagecacheError(
@@ -97,12 +97,13 @@ class Door:
             return None
         if hmac.compare_digest(token, self.keys.token):
             return DAEMON
-        peer = tickets.redeem(token, self.keys.ticket_key) if "." in token else None
-        return self._as_caller(peer) if peer else None
+        account = tickets.redeem(token, self.keys.ticket_key) if "." in token else None
+        return self._as_caller(account) if account else None
 
-    def _as_caller(self, peer: Peer) -> Caller:
-        admin = peer.uid in (0, DAEMON.uid) or self.resources.settings.admin_group in peer.groups
-        return Caller(peer.uid, peer.groups, admin)
+    def _as_caller(self, account: Account) -> Caller:
+        uid, groups = account
+        admin = uid in (0, DAEMON.uid) or self.resources.settings.admin_group in groups
+        return Caller(uid, groups, admin)
 
 
 def _tokens(scope: Scope, headers: Headers) -> list[str]:

@@ -109,7 +109,7 @@ def router(engine: Engine, keys: Keys, stop: Callable[[], None]) -> APIRouter:
     @routes.post("/tickets")
     async def ticket(request: Request) -> Response:
         """A bearer token for TCP that stands for the caller."""
-        return reply({"token": tickets.issue(request.scope["peer"], keys.ticket_key)})
+        return reply({"token": tickets.issue(request.scope["account"], keys.ticket_key)})
 
     @routes.post("/stop")
     async def stop_daemon() -> Response:

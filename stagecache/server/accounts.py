@@ -15,12 +15,12 @@ _SO_PEERGROUPS = 59
 _UINT = ctypes.c_uint32
 
 
-class Peer(NamedTuple):
+class Account(NamedTuple):
     uid: int
     groups: frozenset[int]
 
 
-def peer_of(connection: socket.socket) -> Peer:
+def account_of(connection: socket.socket) -> Account:
     if sys.platform == "linux":
         record = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         _, uid, gid = struct.unpack("iII", record)
@@ -30,7 +30,7 @@ def peer_of(connection: socket.socket) -> Peer:
         if ctypes.CDLL(None).getpeereid(connection.fileno(), *map(ctypes.byref, (user, group))):
             raise OSError("getpeereid failed")
         uid, gid = user.value, group.value
-    return Peer(uid, frozenset([gid, *(_listed_groups(uid, gid) if groups is None else groups)]))
+    return Account(uid, frozenset([gid, *(_listed_groups(uid, gid) if groups is None else groups)]))
 
 
 def _groups_of_the_process(descriptor: int) -> list[int] | None:
