@@ -58,7 +58,12 @@ class ErrorInfo:
 class StagecacheError(Exception):
     """`code` is stable, `message` names the cause and `hint` the fix."""
 
-    trace = ""  # Of an unexpected error, for the daemon's log.
+    code: Code
+    message: str
+    hint: str
+    retryable: bool
+    details: list[dict[str, Any]]
+    _trace = ""
 
     def __init__(
         self,
@@ -107,8 +112,13 @@ def explain(error: BaseException) -> StagecacheError:
         f"{type(error).__name__}: {error}",
         "Try again. If it happens again, check the cache's disk and read the daemon's log.",
     )
-    unexpected.trace = "".join(traceback.format_exception(error))
+    unexpected._trace = "".join(traceback.format_exception(error))
     return unexpected
+
+
+def trace_of(error: StagecacheError) -> str:
+    """Of an unexpected error, for the daemon's log. As text, it survives the way from a worker."""
+    return error._trace
 
 
 def hide(text: str, secrets: Iterable[str]) -> str:

@@ -159,7 +159,7 @@ def explaining(location: Location, secrets: list[str]) -> Iterator[None]:
         raise
     except Exception as error:
         reason = hide(getattr(error, "strerror", None) or str(error), secrets)
-        message = f"Cannot write the pack at {location.name}: {reason}."
+        message = f"Cannot write the pack at {location.name}: {reason.rstrip('.')}."
         number = getattr(error, "errno", None)
         if number in (errno.ENOSPC, errno.EDQUOT):
             hint = "Free some space there. Finished shards are kept."

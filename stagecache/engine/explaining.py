@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from stagecache.callers import USE_YOUR_OWN
 from stagecache.engine.channel import Signal
 from stagecache.engine.resources import Request
-from stagecache.errors import StagecacheError, explain, hide
+from stagecache.errors import StagecacheError, explain, hide, trace_of
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +26,8 @@ def explaining(request: Request, is_system: bool) -> Iterator[None]:
         raise
     except Exception as failure:
         error = explain(failure)
-        if error.code == "internal" and error.trace:
-            trace = without_secrets(request, error.trace)
+        if trace := trace_of(error):
+            trace = without_secrets(request, trace)
             log.error("Staging %s failed:\n%s", request.location.name, trace)
         message = without_secrets(request, error.message)
         hint = without_secrets(request, error.hint)

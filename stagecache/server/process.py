@@ -16,7 +16,7 @@ from typing import NoReturn
 from stagecache import layout
 from stagecache._release import RELEASE
 from stagecache.config import Settings, load_daemon_settings
-from stagecache.errors import explain, invalid, to_info
+from stagecache.errors import explain, invalid, to_info, trace_of
 from stagecache.model import DaemonInfo
 from stagecache.server.keys import Keys, save_if_there_is_room
 from stagecache.server.logs import set_up_logging
@@ -83,8 +83,8 @@ def serve_detached() -> None:
         serve(load_daemon_settings(), Disk(), on_ready=to_client.close)
     except Exception as failure:
         error = explain(failure)
-        if error.trace:
-            log.error("%s", error.trace)
+        if trace := trace_of(error):
+            log.error("%s", trace)
         if not to_client.closed:
             with contextlib.suppress(OSError), to_client:
                 json.dump(asdict(to_info(error)), to_client)
