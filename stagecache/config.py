@@ -50,8 +50,8 @@ class Settings:
     cluster_token_file: Path | None = None
     peer_address: str | None = None
     peer_ports: tuple[int, int] | None = None
-    meeting_dir: Path | None = None
-    meeting_timeout: float = 300.0
+    cluster_dir: Path | None = None
+    cluster_timeout: float = 300.0
     log_format: str = "text"
     workers: int | None = None
     contact_timeout: float = 10.0

@@ -133,7 +133,7 @@ def _origins(value: object) -> tuple[str, ...]:
     raise ValueError('a list of origins without a path, such as ["https://hub.example.org"]')
 
 
-PATHS = ("root", "meeting_dir", "token_file", "cluster_token_file", "tls_cert", "tls_key", "tls_ca")
+PATHS = ("root", "cluster_dir", "token_file", "cluster_token_file", "tls_cert", "tls_key", "tls_ca")
 PARSERS: dict[str, Callable[[object], object]] = {
     "root": _root,
     "max_size": _quota,
@@ -151,8 +151,8 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "cluster_token_file": _path,
     "peer_address": _peer_address,
     "peer_ports": _ports,
-    "meeting_dir": _path,
-    "meeting_timeout": _timeout,
+    "cluster_dir": _path,
+    "cluster_timeout": _timeout,
     "log_format": _log_format,
     "workers": _workers,
     "contact_timeout": _timeout,

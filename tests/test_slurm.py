@@ -130,7 +130,7 @@ def test_the_others_finish_when_a_node_is_killed_while_it_fetches(slurm, data):
 
 def test_a_task_that_never_comes_is_named(slurm, data):
     script = f'[ $SLURM_NODEID = 1 ] || exec {COMMAND} run --cluster "$0" -- echo started'
-    env = {"STAGECACHE_MEETING_TIMEOUT": "1s"}
+    env = {"STAGECACHE_CLUSTER_TIMEOUT": "1s"}
     job = slurm.start("srun", TWO, "sh", "-c", script, data.source, env=env)
     assert "'node2': A task has not joined" in failure_of(slurm, job)
     assert notes(slurm) == []

@@ -19,7 +19,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from stagecache.cluster.crew import lost, on_nodes
+from stagecache.cluster.roster import lost, on_nodes
 from stagecache.cluster.line import Line
 from stagecache.cluster.slurm_step import Seat, Step
 from stagecache.config import Settings
@@ -28,10 +28,10 @@ from stagecache.units import format_duration
 
 _CONNECT_SECONDS = 3.0
 _POLL_SECONDS = 0.1
-_FOLDER_HINT = "Set STAGECACHE_MEETING_DIR to a folder that all nodes share and you can write to."
+_FOLDER_HINT = "Set STAGECACHE_CLUSTER_DIR to a folder that all nodes share and you can write to."
 _ABSENCE_HINT = (
     "Every task must run `stagecache run --cluster`, and the nodes must reach each other over TCP. "
-    f"{_FOLDER_HINT} STAGECACHE_MEETING_TIMEOUT gives slow nodes more time."
+    f"{_FOLDER_HINT} STAGECACHE_CLUSTER_TIMEOUT gives slow nodes more time."
 )
 
 
@@ -51,7 +51,7 @@ class Reception:
     """The first task's side. `arrived` holds the tasks that have come, itself among them."""
 
     def __init__(self, step: Step, settings: Settings) -> None:
-        self._step, self._patience = step, settings.meeting_timeout
+        self._step, self._patience = step, settings.cluster_timeout
         self._path = _note_path(step, settings)
         self._arrivals: queue.SimpleQueue[tuple[Seat, Line]] = queue.SimpleQueue()
         self.arrived: list[tuple[Seat, Line]] = []
@@ -119,7 +119,7 @@ class Reception:
 
 def attend(step: Step, settings: Settings, own_note: Note | None) -> tuple[Line, Note]:
     """Any task's side. The first has the note already."""
-    path, deadline = _note_path(step, settings), time.monotonic() + settings.meeting_timeout
+    path, deadline = _note_path(step, settings), time.monotonic() + settings.cluster_timeout
     while True:
         cause = f"{path} has not appeared on {step.nodes[step.seat[0]]!r}"
         # It is read anew each time, since a killed job with the same id may have left one.
@@ -132,7 +132,7 @@ def attend(step: Step, settings: Settings, own_note: Note | None) -> tuple[Line,
                     return line, note
             cause = f"{step.nodes[step.seat[0]]!r} has not reached its port {note.port}"
         if time.monotonic() > deadline:
-            patience = format_duration(settings.meeting_timeout)
+            patience = format_duration(settings.cluster_timeout)
             raise _absence(step.nodes[:1], f"{cause} in {patience}.")
         time.sleep(_POLL_SECONDS)
 
@@ -144,7 +144,7 @@ def _absence(nodes: list[str], cause: str) -> StagecacheError:
 
 
 def _note_path(step: Step, settings: Settings) -> Path:
-    return (settings.meeting_dir or Path.home()) / f".stagecache-meeting-{step.name}"
+    return (settings.cluster_dir or Path.home()) / f".stagecache-meeting-{step.name}"
 
 
 def _read(path: Path) -> Note | None:

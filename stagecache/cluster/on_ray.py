@@ -17,9 +17,9 @@ from typing import Any
 from stagecache.client.api import python_request
 from stagecache.client.daemon import connect
 from stagecache.client.obtaining import Obtainer
-from stagecache.cluster.crew import Node, lost
+from stagecache.cluster.roster import Node, lost
 from stagecache.cluster.operation import Operation
-from stagecache.cluster.part import Part, Reply
+from stagecache.cluster.participant import Participant, Reply
 from stagecache.errors import StagecacheError, invalid, name_some
 from stagecache.model import Notice
 
@@ -134,10 +134,10 @@ class StagecacheHolder:
         def obtainer() -> Obtainer:
             return Obtainer(connect(user=user or None), request, progress=progress)
 
-        self._part = Part(obtainer, token)
+        self._participant = Participant(obtainer, token)
 
     def answer(self, step: str, arguments: Sequence[Any]) -> Reply:
-        return self._part.answer(step, arguments)
+        return self._participant.answer(step, arguments)
 
 
 def _connected_ray() -> Any:

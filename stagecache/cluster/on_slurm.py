@@ -15,11 +15,11 @@ import msgspec
 
 from stagecache.client.leases import JobLease
 from stagecache.client.obtaining import Obtainer
-from stagecache.cluster.crew import Node, lost, on_nodes
+from stagecache.cluster.roster import Node, lost, on_nodes
 from stagecache.cluster.line import Line
 from stagecache.cluster.meeting import Reception, attend
 from stagecache.cluster.operation import Operation, no_common_version
-from stagecache.cluster.part import Part, Reply
+from stagecache.cluster.participant import Participant, Reply
 from stagecache.cluster.slurm_step import Seat, Step
 from stagecache.errors import ErrorInfo, StagecacheError, explain, from_info, invalid, to_info
 from stagecache.model import Staging
@@ -51,20 +51,20 @@ def stage_with_step(obtainer: Obtainer, splits: bool) -> tuple[Staging, JobLease
             ).start()
         line, note = attend(step, obtainer.daemon.settings, own_note)
         stack.callback(line.close)
-        part = Part(lambda: obtainer, note.token)
+        participant = Participant(lambda: obtainer, note.token)
         try:
-            _obey(line, part, step)
+            _obey(line, participant, step)
         except BaseException:
-            part.release()
+            participant.release()
             raise
-    assert part.staging
-    return part.staging, part.lease
+    assert participant.staging
+    return participant.staging, participant.lease
 
 
-def _obey(line: Line, part: Part, step: Step) -> None:
+def _obey(line: Line, participant: Participant, step: Step) -> None:
     def answer(name: str, arguments: Sequence[Any]) -> None:
         with contextlib.suppress(OSError):
-            line.send(part.answer(name, arguments))
+            line.send(participant.answer(name, arguments))
 
     try:
         # Steps run aside, so that another node's failure is heard at once.

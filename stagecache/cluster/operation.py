@@ -10,7 +10,7 @@ import msgspec
 
 from stagecache._release import RELEASE
 from stagecache.client.progress import say
-from stagecache.cluster.crew import Crew, Node, on_nodes
+from stagecache.cluster.roster import Roster, Node, on_nodes
 from stagecache.errors import StagecacheError, invalid
 from stagecache.model import Notice, Staging
 from stagecache.options import parse_options
@@ -37,27 +37,27 @@ class Operation:
     """
 
     def __init__(self, nodes: Sequence[Node], splits: bool, allow_lost: bool = False) -> None:
-        self._crew = Crew(nodes)
+        self._roster = Roster(nodes)
         self._splits, self._allow_lost = splits, allow_lost
         self._shards: dict[Node, str] = {}
         self._notices: list[Notice] = []
 
     def run(self) -> Outcome:
-        crew = self._crew
-        request = next(iter(crew.ask_all("prepare", RELEASE, every_task=True).values()))
+        roster = self._roster
+        request = next(iter(roster.ask_all("prepare", RELEASE, every_task=True).values()))
         del request["source"]
         self._options = parse_options(request)
         if self._splits and self._options.version:
             raise no_common_version()
         staged = self._stage()
-        wanted = {node: (staged[node].version, self._shards.get(node)) for node in crew.nodes}
-        kept = _stagings(crew.ask("keep", wanted, every_task=True))
-        crew.ask_all("end")
-        if crew.lost and (not self._allow_lost or self._lacks_a_shard()):
-            error = on_nodes(crew.lost)
-            error.message += f"\nThe data is cached on the other {count(len(crew.nodes), 'node')}."
+        wanted = {node: (staged[node].version, self._shards.get(node)) for node in roster.nodes}
+        kept = _stagings(roster.ask("keep", wanted, every_task=True))
+        roster.ask_all("end")
+        if roster.lost and (not self._allow_lost or self._lacks_a_shard()):
+            error = on_nodes(roster.lost)
+            error.message += f"\nThe data is cached on the other {count(len(roster.nodes), 'node')}."
             raise error
-        return self._conclude(staged, {node: kept[node] for node in crew.nodes})
+        return self._conclude(staged, {node: kept[node] for node in roster.nodes})
 
     def _stage(self) -> Stagings:
         options = self._options
@@ -81,30 +81,30 @@ class Operation:
             try:
                 return self._attempt()
             except StagecacheError as error:
-                if not (self._crew.nodes and _calls_for_another_attempt(error)):
+                if not (self._roster.nodes and _calls_for_another_attempt(error)):
                     raise
                 say(f"Starting again, with what was fetched. {error.message}")
         return self._attempt()
 
     def _attempt(self) -> Stagings:
-        crew = self._crew
-        self._ask("begin", {node: [node.address] for node in crew.nodes})
-        first = crew.nodes[0]
+        roster = self._roster
+        self._ask("begin", {node: [node.address] for node in roster.nodes})
+        first = roster.nodes[0]
         if not (listed := self._ask("list", {first: []})):
-            raise on_nodes(crew.lost)
-        self._ask("join", {node: [listed[first]] for node in crew.nodes[1:]})
+            raise on_nodes(roster.lost)
+        self._ask("join", {node: [listed[first]] for node in roster.nodes[1:]})
         offers = [] if self._splits else self._offers()
         self._split()
-        wanted = {node: [offers, self._shards.get(node)] for node in crew.nodes}
+        wanted = {node: [offers, self._shards.get(node)] for node in roster.nodes}
         staged = _stagings(self._ask("complete", wanted))
         if self._allow_lost and self._lacks_a_shard():
-            raise on_nodes(crew.lost)
+            raise on_nodes(roster.lost)
         return self._agreed(staged)
 
     def _offers(self) -> list[str]:
-        if len(self._crew.nodes) == 1:
+        if len(self._roster.nodes) == 1:
             return []
-        lacking = self._ask("lacks_files", dict.fromkeys(self._crew.nodes, ()))
+        lacking = self._ask("lacks_files", dict.fromkeys(self._roster.nodes, ()))
         if not any(lacking.values()):
             return []
         # Nodes that have it all spare the source, but a few of them would be slow to feed many.
@@ -117,30 +117,30 @@ class Operation:
         def may_go_on(error: StagecacheError) -> bool:
             return _calls_for_another_attempt(error) or error.code in _OUTAGES
 
-        return self._crew.ask(step, arguments, may_go_on=may_go_on)
+        return self._roster.ask(step, arguments, may_go_on=may_go_on)
 
     def _one_cached_version(self, within: float | None = None) -> Stagings | None:
         try:
             within = None if self._options.version else within
             cached = self._cached(within, may_go_on=lambda _: True)
-            return self._agreed(cached) if len(cached) == len(self._crew.nodes) else None
+            return self._agreed(cached) if len(cached) == len(self._roster.nodes) else None
         except StagecacheError:
-            if not self._crew.nodes:
+            if not self._roster.nodes:
                 raise
             return None
 
     def _cached(self, within: float | None = None, **how: Any) -> Stagings:
         self._split()
-        wanted = {node: [self._shards.get(node), within] for node in self._crew.nodes}
-        return _stagings(self._crew.ask("cached", wanted, **how))
+        wanted = {node: [self._shards.get(node), within] for node in self._roster.nodes}
+        return _stagings(self._roster.ask("cached", wanted, **how))
 
     def _split(self) -> None:
         if self._splits:
-            nodes = self._crew.nodes
+            nodes = self._roster.nodes
             self._shards = {node: f"{index}/{len(nodes)}" for index, node in enumerate(nodes)}
 
     def _lacks_a_shard(self) -> bool:
-        return len(self._shards) > len(self._crew.nodes)
+        return len(self._shards) > len(self._roster.nodes)
 
     def _agreed(self, stagings: Stagings) -> Stagings:
         kind = "listing" if self._splits else "version"
@@ -155,8 +155,8 @@ class Operation:
     def _conclude(self, staged: Stagings, kept: Stagings) -> Outcome:
         said = {notice.message: notice for s in kept.values() for notice in s.warnings}
         notices = [notice for node in kept for notice in staged[node].warnings] + self._notices
-        if self._crew.lost:
-            notices.append(Notice("node_lost", on_nodes(self._crew.lost).message))
+        if self._roster.lost:
+            notices.append(Notice("node_lost", on_nodes(self._roster.lost).message))
         news = {notice.message: notice for notice in notices if notice.message not in said}
         for message in news:
             say(f"Warning: {message}")
@@ -166,7 +166,7 @@ class Operation:
         say(f"Ready {where}: {count(files, 'file')}, {format_size(size)}.")
         warnings = [*said.values(), *news.values()]
         stale = any(notice.code == "stale" for notice in warnings)
-        return Outcome(kept, warnings, list(self._crew.lost), stale)
+        return Outcome(kept, warnings, list(self._roster.lost), stale)
 
 
 def no_common_version() -> StagecacheError:

@@ -11,7 +11,7 @@ from typing import Any, cast
 from stagecache.errors import StagecacheError, explain
 
 
-class PeerLost(Exception):
+class ChannelClosed(Exception):
     pass
 
 
@@ -33,7 +33,7 @@ class Channel(asyncio.Protocol):
 
     async def call(self, method: str, *arguments: object) -> Any:
         if self.closed.is_set():
-            raise PeerLost
+            raise ChannelClosed
         number = next(self._numbers)
         answer = self._answers[number] = asyncio.get_running_loop().create_future()
         try:
@@ -55,7 +55,7 @@ class Channel(asyncio.Protocol):
             task.cancel()
         for answer in self._answers.values():
             if not answer.done():
-                answer.set_exception(PeerLost())
+                answer.set_exception(ChannelClosed())
 
     def data_received(self, data: bytes) -> None:
         received = self._received
@@ -76,7 +76,7 @@ class Channel(asyncio.Protocol):
     async def _serve(self, number: int, method: str, arguments: tuple[object, ...]) -> None:
         try:
             result = await getattr(self.target, method)(*arguments)
-        except (StagecacheError, Signal, PeerLost) as error:
+        except (StagecacheError, Signal, ChannelClosed) as error:
             result = error
         except Exception as error:
             result = explain(error)

@@ -14,7 +14,7 @@ from typing import Any
 from blake3 import blake3
 
 from stagecache.callers import user_name
-from stagecache.engine.channel import PeerLost
+from stagecache.engine.channel import ChannelClosed
 from stagecache.engine.job import Job
 from stagecache.engine.messages import Unsettled
 from stagecache.engine.pool import Crew
@@ -82,7 +82,7 @@ class Keeper:
         while True:
             crew = Crew(self._resources.pool, self._resources.own_credentials())
             # Polling carries on if the folder is missing, or the system is out of watches.
-            with contextlib.suppress(StagecacheError, PeerLost), crew:
+            with contextlib.suppress(StagecacheError, ChannelClosed), crew:
                 worker = await crew.lead()
                 worker.channel.target = self
                 await worker.does.watch(self._location.url)

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 
 from stagecache._release import RELEASE
-from stagecache.engine.channel import Channel, PeerLost
+from stagecache.engine.channel import Channel, ChannelClosed
 from stagecache.errors import StagecacheError
 
 _SECONDS_WITHOUT_WORKERS = 3
@@ -76,7 +76,7 @@ class Nursery:
                 return
             except ConnectionError:
                 self.close()
-        raise PeerLost
+        raise ChannelClosed
 
 
 def _start() -> socket.socket:
@@ -95,7 +95,7 @@ def _start() -> socket.socket:
 
 def _pid_in(greeting: bytes) -> int:
     if not greeting:
-        raise PeerLost
+        raise ChannelClosed
     pid, _, release = greeting.decode().partition(" ")
     if release != RELEASE:
         raise _reinstalled()

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from stagecache.callers import Caller
-from stagecache.engine.channel import PeerLost
+from stagecache.engine.channel import ChannelClosed
 from stagecache.engine.messages import FoundPack, NamesDropped, Need, Order, Unchanged
 from stagecache.engine.pool import Crew, Worker
 from stagecache.engine.publishing import publish
 from stagecache.engine.resources import Request, Resources
-from stagecache.engine.sharing import BulkLaneFull, Ticket
+from stagecache.engine.sharing import BulkLaneFull, LanePass
 from stagecache.engine.space import Claim
 from stagecache.engine.transfer import Tally, Transfer
 from stagecache.errors import StagecacheError
@@ -54,7 +54,7 @@ class Passes:
     def __init__(self, request: Request, resources: Resources, settled: str | None) -> None:
         self._request, self._resources, self._settled = request, resources, settled
         self._options, self._shelf = request.options, resources.shelf
-        self._ticket = Ticket(resources.lanes, background=settled is not None)
+        self._lane_pass = LanePass(resources.lanes, background=settled is not None)
         self._crew = Crew(resources.pool, request.credentials)
         self.keep = contextlib.ExitStack()  # Holds the results against eviction.
         self._waiting = {request.caller}
@@ -194,7 +194,7 @@ class Passes:
         self._expect_on_the_shelf(repair)
         began, self.has_listed = time.time(), True
         order = replace(self._order(repair), **self._learnt)
-        transfer = Transfer(order, self._resources, self._ticket, claim, self.tally)
+        transfer = Transfer(order, self._resources, self._lane_pass, claim, self.tally)
         self.tally.state = "listing"
         try:
             outcome = await transfer.run(self._crew)
@@ -242,8 +242,8 @@ class Passes:
 
     async def _with_lead(self, work: Callable[[Worker], Awaitable[T]]) -> T:
         for _ in range(_MOST_LOST_WORKERS):
-            async with self._resources.fairness.turn(self._waiting), self._ticket:
-                with contextlib.suppress(PeerLost), self._crew:
+            async with self._resources.fairness.turn(self._waiting), self._lane_pass:
+                with contextlib.suppress(ChannelClosed), self._crew:
                     return await work(await self._crew.lead())
         raise StagecacheError(
             "internal",

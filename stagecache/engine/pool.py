@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 from stagecache.credentials import Credentials
-from stagecache.engine.channel import Channel, PeerLost
+from stagecache.engine.channel import Channel, ChannelClosed
 from stagecache.engine.nursery import Nursery
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Pool:
             await worker.does.act_for(credentials)
         except BaseException as error:
             worker.kill()
-            if fitting and isinstance(error, PeerLost):
+            if fitting and isinstance(error, ChannelClosed):
                 return await self.hire(credentials)
             raise
         return worker

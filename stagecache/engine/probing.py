@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 
 from stagecache.credentials import Credentials
-from stagecache.engine.channel import PeerLost
+from stagecache.engine.channel import ChannelClosed
 from stagecache.engine.pool import Crew
 from stagecache.engine.resources import Request, Resources
 from stagecache.errors import StagecacheError, explain, hide, to_info
@@ -39,5 +39,5 @@ class Prober:
                 if found.error:  # It may hang on a mount.
                     crew.kill()
                 return found
-        except (StagecacheError, PeerLost) as error:
+        except (StagecacheError, ChannelClosed) as error:
             return Probe(error=to_info(explain(error)))

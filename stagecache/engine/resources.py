@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from stagecache.callers import DAEMON, Caller
 from stagecache.config import Settings
 from stagecache.credentials import Credentials
-from stagecache.engine.channel import PeerLost
+from stagecache.engine.channel import ChannelClosed
 from stagecache.engine.fairness import Fairness
 from stagecache.engine.messages import Order, Part
 from stagecache.engine.pool import Crew, Pool, usable_cores
@@ -97,7 +97,7 @@ class Resources:
         while self._index_is_behind:
             await asyncio.sleep(_INDEX_DELAY)
             self._index_is_behind = False
-            with contextlib.suppress(StagecacheError, PeerLost), crew:
+            with contextlib.suppress(StagecacheError, ChannelClosed), crew:
                 trees = [*self.shelf.trees.values()]
                 await (await crew.lead()).does.index(self.settings.root, self.shelf.disk, trees)
 

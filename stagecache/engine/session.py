@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
-from stagecache.engine.channel import PeerLost
+from stagecache.engine.channel import ChannelClosed
 from stagecache.engine.datasets import Datasets
 from stagecache.engine.explaining import explaining, session_lost
 from stagecache.engine.messages import Document, Part
@@ -125,7 +125,7 @@ class Session:
 
     async def report(self) -> None:
         if self._offer:
-            with contextlib.suppress(PeerLost, asyncio.TimeoutError):
+            with contextlib.suppress(ChannelClosed, asyncio.TimeoutError):
                 requests, size = await asyncio.wait_for(self._host.served(), _SECONDS_FOR_FIGURES)
                 figures = (format_size(size), count(requests, "request"))
                 log.info("Served peers of %s %s in %s", self.request.location.name, *figures)
@@ -187,5 +187,5 @@ class Session:
         with explaining(self.request, self.settings.system):
             try:
                 yield
-            except PeerLost:
+            except ChannelClosed:
                 raise session_lost() from None

@@ -28,7 +28,7 @@ class BulkLaneFull(Signal):
     pass
 
 
-class Ticket:
+class LanePass:
     """One job's place in the lanes."""
 
     def __init__(self, lanes: Lanes, background: bool) -> None:

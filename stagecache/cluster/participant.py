@@ -30,7 +30,7 @@ _JUST_CHECKED = "365d"
 _HOLD_MEANWHILE = "10m"
 
 
-class Part:
+class Participant:
     """`obtainer` gives the request as this process would make it alone."""
 
     def __init__(self, obtainer: Callable[[], Obtainer], token: str) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stagecache.cluster.part import Reply
+from stagecache.cluster.participant import Reply
 from stagecache.errors import ErrorInfo, StagecacheError, explain, from_info, name_some
 
 # Has one process take a step. Raises `lost(...)` if it will never answer.
@@ -49,7 +49,7 @@ def on_nodes(errors: Mapping[str, StagecacheError]) -> StagecacheError:
     return StagecacheError(first.code, "\n".join(lines), first.hint, first.retryable, details)
 
 
-class Crew:
+class Roster:
     """A node that is lost moves from `nodes` to `lost`."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
