@@ -38,6 +38,11 @@ class Rule(NamedTuple):
 class AllowList:
     rules: tuple[Rule, ...] | None = None  # None on a user's own daemon, which allows everything.
 
+    @property
+    def allows_nothing(self) -> bool:
+        """There are always rules that close the daemon's own files."""
+        return self.rules is not None and all(rule.readers == NOBODY for rule in self.rules)
+
     def readers(self, source: str) -> Readers:
         """Who may read all that lies at or below `source`."""
         return None if self.rules is None else _remembered(self.rules, source)

@@ -33,9 +33,9 @@ Code = Literal[
     "internal",
 ]
 
+OUTAGES: tuple[Code, ...] = ("source_unreachable", "source_throttled")
 _RETRYABLE: set[Code] = {
-    "source_unreachable",
-    "source_throttled",
+    *OUTAGES,
     "source_changed",
     "no_space",
     "in_use",

@@ -57,6 +57,10 @@ class Options:
         checks = {"check": self.check, "checksums": self.checksums}
         return {name: value for name, value in checks.items() if value not in ("quick", None)}
 
+    @property
+    def accepts_stale(self) -> bool:
+        return self.max_age != 0 and not self.version
+
     def is_met_by(self, check: str) -> bool:
         return _CHECKS.index(check) >= _CHECKS.index(self.check)
 

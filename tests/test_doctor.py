@@ -129,6 +129,17 @@ def test_a_full_disk_and_a_readable_secret_are_pointed_out(node, tmp_path):
     assert "chmod" in checks["config"]["hint"]
 
 
+def test_a_readable_token_is_pointed_out_only_in_the_config(user, tmp_path):
+    (config := tmp_path / "config.toml").write_text('token = "an-admins-rights"')
+    for mode, result in (0o644, "warning"), (0o600, "ok"):
+        config.chmod(mode)
+        assert doctor(user, "--config", config)["config"]["result"] == result
+    config.write_text("workers = 2")
+    config.chmod(0o644)
+    checks = doctor(user, "--config", config, env={"STAGECACHE_TOKEN": "an-admins-rights"})
+    assert checks["config"]["result"] == "ok"
+
+
 def test_over_tcp_it_says_what_it_cannot_try(user, over_tcp):
     checks = doctor(user, "s3://bucket/train", env=over_tcp)
     assert (failures(checks), checks["listing"]["result"]) == ({}, "warning")

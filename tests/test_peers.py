@@ -288,6 +288,27 @@ def test_only_tickets_of_this_cluster_source_and_release_count(roots, tmp_path):
             assert not any(team.token in str(request.headers) for request in elsewhere.requests)
 
 
+def test_an_offer_counts_only_for_its_own_source(roots, bucket):
+    twins = [bucket.put_tree({"a": b"equal in name, size and tag"}, name) for name in "xy"]
+    with Team(roots[:1], twins[0]) as team:
+        team.share()
+        other = team.add(roots[1], source=twins[1])
+        assert fields_of(other.list())["digest"] == fields_of(team.listing)["digest"]
+        assert "another source" in failure(other.complete, team.offers).message
+
+
+def test_a_share_that_is_left_over_does_not_pass_for_its_source(nodes, roots, tmp_path):
+    with Team(roots[:2], write_tree(tmp_path, tree := small_files())) as team:
+        team.share()
+    assert "not_cached" in nodes[0].run("files", tmp_path).stderr
+    damage_share(nodes[0], tmp_path, tree)
+    (share,) = datasets_of(nodes[0], tmp_path)
+    assert "Evict it" in nodes[0].run("verify", share["id"], "--repair").stderr
+    nodes[0].stage(tmp_path)
+    assert len(nodes[0].run("files", tmp_path).stdout.splitlines()) == len(tree)
+    nodes[0].json("evict", share["id"])
+
+
 def test_a_port_is_open_only_in_a_session_and_only_to_peers(nodes, roots, tmp_path, monkeypatch):
     def status(target, key, **headers):
         connection = http.client.HTTPConnection("127.0.0.1", ticket.port)
@@ -338,7 +359,7 @@ import sys, stagecache
 from stagecache.client.daemon import connect
 from stagecache.client.member import Member
 try:
-    Member(connect(), {"source": sys.argv[1]}, "x" * 32, "127.0.0.1").join(sys.argv[2])
+    Member(connect(), {"source": sys.argv[1]}, "x" * 32, "127.0.0.1", print).join(sys.argv[2])
 except stagecache.StagecacheError as error:
     print(error.code, error.hint)
 """

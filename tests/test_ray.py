@@ -19,6 +19,7 @@ STAGE = """
     data = stage_on_ray(source, **options)
     names = {node["NodeID"]: node["NodeManagerHostname"] for node in ray.nodes()}
     result = vars(data) | {"paths": {names[node]: path for node, path in data.paths.items()}}
+    result["lost"] = [names[node] for node in data.lost]
     result["warnings"] = [vars(warning) for warning in data.warnings]
 """
 PATHS_SEEN_BY_TASKS = """
@@ -27,7 +28,7 @@ PATHS_SEEN_BY_TASKS = """
     @ray.remote
     def look(data):
         try:
-            return os.fspath(data)
+            return f"{data}"
         except stagecache.StagecacheError as error:
             return error.code
 

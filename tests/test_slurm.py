@@ -128,6 +128,19 @@ def test_the_others_finish_when_a_node_is_killed_while_it_fetches(slurm, data):
     assert [data.trees_on(host) for host in others] == [[data.tree], [data.tree]]
 
 
+def test_nodes_with_different_options_are_named_before_any_listing(slurm, origin, data):
+    script = f'exec {COMMAND} run --cluster "$0" --shard $SLURM_NODEID/2 -- echo started'
+    said = failure_of(slurm, slurm.start("srun", TWO, "sh", "-c", script, data.source))
+    assert """On 'node2': The options are {"shard": "1/2"}.""" in said
+    assert origin.requests == []
+
+
+def test_nodes_that_cannot_reach_each_other_give_up_after_two_attempts(slurm, data):
+    job = begin(slurm, data, TWO, env={"STAGECACHE_PEER_ADDRESS": "lo"})
+    said = failure_of(slurm, job)
+    assert (said.count("Starting again"), "peer_address" in said) == (1, True)
+
+
 def test_a_task_that_never_comes_is_named(slurm, data):
     script = f'[ $SLURM_NODEID = 1 ] || exec {COMMAND} run --cluster "$0" -- echo started'
     env = {"STAGECACHE_CLUSTER_TIMEOUT": "1s"}

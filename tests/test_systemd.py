@@ -87,8 +87,10 @@ def installed(booted, s3):
     variables = LOOPBACK_ONLY | {"AWS_ENDPOINT_URL": s3.front.url}
     lines = "".join(f"{name}={value}\n" for name, value in variables.items())
     booted.path("/etc/stagecache/environment").write_text(lines)
+    assert "stages nothing until" in booted.run("stagecache install-service").stderr
+    assert "allows no source" in booted.run("stagecache doctor").stdout
     append(booted.path(CONFIG), RULES)
-    booted.sh("stagecache install-service")
+    booted.sh("systemctl restart stagecache")
     return booted
 
 

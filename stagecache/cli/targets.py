@@ -21,7 +21,9 @@ def all_datasets(daemon: Daemon) -> list[Dataset]:
 
 def matching(daemon: Daemon, target: str) -> dict[str, Dataset]:
     """By the id that routes take. A path or a version's id leaves only that version."""
-    datasets = all_datasets(daemon)
+    # A share that a cluster operation has left is not its source's data.
+    every = all_datasets(daemon)
+    datasets = [each for each in every if "share" not in each.options or each.id == target]
     source = parse_location(absolute(target))
     remotes = {} if daemon.is_system else daemon.settings.remotes
     if found := {d.id: d for d in datasets if target == d.id or _is_of(d, source, remotes)}:
@@ -30,7 +32,7 @@ def matching(daemon: Daemon, target: str) -> dict[str, Dataset]:
     # The system daemon may know a link only by where it leads.
     if daemon.is_system and (found := {d.id: d for d in datasets if d.source == path}):
         return found
-    for dataset in datasets:
+    for dataset in every:
         for version in dataset.versions:
             if target == version.id or is_within(path, version.path):
                 return {version.id: replace(dataset, versions=[version])}

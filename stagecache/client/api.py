@@ -10,23 +10,23 @@ from typing import Any, Literal
 
 from stagecache.client import notebook
 from stagecache.client.daemon import connect
+from stagecache.client.held import Held
 from stagecache.client.leases import JobLease
 from stagecache.client.manifests import files_of, in_order
 from stagecache.client.obtaining import Obtainer, Place
 from stagecache.client.progress import contents
-from stagecache.client.ranks import own_shard
 from stagecache.client.requesting import request_for
 from stagecache.model import Notice, Staging
 from stagecache.options import parse_options
 from stagecache.units import count, format_size
 
 Duration = float | str | timedelta | None
+_AUTO = ("shard", "auto")  # Not an option of the daemon's: the client resolves it.
 
 
-class Staged:
+class Staged(Held):
     """A staged dataset. It stays put until `release()`, the end of a `with`, or of the process."""
 
-    path: Path
     source: str
     dataset: str
     version: str
@@ -38,7 +38,6 @@ class Staged:
         self, staging: Staging, lease: JobLease | None, tree: str, way: dict[str, Any]
     ) -> None:
         """`way` is the settings that lead to its daemon."""
-        self.path = Path(staging.path or "")
         self.source = staging.source
         self.dataset = staging.dataset or ""
         self.version = staging.version or ""
@@ -47,6 +46,10 @@ class Staged:
         self.warnings = staging.warnings
         self._staging = staging
         self._lease, self._tree, self._way = lease, tree, way
+
+    @property
+    def path(self) -> Path:
+        return Path(self._staging.path or "")
 
     def files(
         self,
@@ -63,21 +66,6 @@ class Staged:
     def release(self) -> None:
         if self._lease:
             self._lease.release()
-
-    def __enter__(self) -> Staged:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
-
-    def __fspath__(self) -> str:
-        return str(self.path)
-
-    def __str__(self) -> str:
-        return str(self.path)
-
-    def __truediv__(self, name: str | os.PathLike[str]) -> Path:
-        return self.path / name
 
     def __repr__(self) -> str:
         stale = ", stale" * self.stale
@@ -127,7 +115,7 @@ def stage(
         "keep_junk": keep_junk,
         "extract": extract,
         "extract_nested": extract_nested,
-        "shard": own_shard() if shard == "auto" else shard,
+        "shard": shard,
         "on_bad": on_bad,
         "check": check,
         "checksums": checksums,
@@ -153,5 +141,5 @@ def python_request(source: object, options: dict[str, object]) -> dict[str, Any]
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     options = {name: plain(value) for name, value in options.items()}
-    parse_options(options)
+    parse_options({name: value for name, value in options.items() if (name, value) != _AUTO})
     return request_for(source, options)

@@ -45,7 +45,7 @@ class Member:
         request: dict[str, Any],
         token: str,
         address: str,
-        show: Callable[[Staging], None] | None = None,
+        show: Callable[[Staging], None],
     ) -> None:
         """`address` is this node's, as the others know it. The setting peer_address goes first."""
         if not daemon.is_local:
@@ -53,7 +53,7 @@ class Member:
                 "A cluster operation needs each node's own daemon.", "Unset STAGECACHE_URL."
             )
         self._daemon, self._request, self._token = daemon, request, token
-        self._address, self._show = address, show or (lambda _: None)
+        self._address, self._show = address, show
         self._name = new_name()
         self._renewer: threading.Thread | None = None
         self._over = threading.Event()

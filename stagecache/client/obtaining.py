@@ -171,9 +171,8 @@ def hold_for_process(
                 give_up(daemon, staging.lease.id)
             if isinstance(error, PermissionError):
                 raise _closed(staging.path) from None
-            return _hold_by_renewing(
-                daemon, request, timed, stage
-            )  # Another reader has locked it for it
+            # Another process keeps an exclusive lock on the tree.
+            return _hold_by_renewing(daemon, request, timed, stage)
         if staging.lease and not timed:
             give_up(daemon, staging.lease.id)
             staging.lease = None

@@ -19,8 +19,8 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from stagecache.cluster.roster import lost, on_nodes
 from stagecache.cluster.line import Line
+from stagecache.cluster.roster import lost, on_nodes
 from stagecache.cluster.slurm_step import Seat, Step
 from stagecache.config import Settings
 from stagecache.errors import StagecacheError, invalid

@@ -9,6 +9,7 @@ import re
 import secrets
 import socket
 import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,10 +17,11 @@ from typing import Any
 
 from stagecache.client.api import python_request
 from stagecache.client.daemon import connect
+from stagecache.client.held import Held
 from stagecache.client.obtaining import Obtainer
-from stagecache.cluster.roster import Node, lost
 from stagecache.cluster.operation import Operation
 from stagecache.cluster.participant import Participant, Reply
+from stagecache.cluster.roster import Node, lost
 from stagecache.errors import StagecacheError, invalid, name_some
 from stagecache.model import Notice
 
@@ -30,8 +32,8 @@ _NAMES = ("NodeID", "NodeManagerHostname", "NodeManagerAddress", "NodeName")
 _holders: dict[str, list[Any]] = {}
 
 
-@dataclass
-class StagedOnRay:
+@dataclass(eq=False)
+class StagedOnRay(Held):
     """A dataset on several nodes. Pass it to any task, where `path` is that node's copy.
 
     It stays put until `release()`, the end of a `with`, or the end of the process that staged it.
@@ -41,7 +43,7 @@ class StagedOnRay:
     version: str | None  # None with shard="auto", where each node has its own.
     listing: str | None
     paths: dict[str, Path]  # By Ray's node id, in the order of the shards.
-    lost: list[str]
+    lost: list[str]  # Node ids.
     stale: bool
     warnings: list[Notice]
     _ids_by_host: dict[str, str] = field(repr=False)
@@ -67,18 +69,6 @@ class StagedOnRay:
         """Has no effect on a copy in another process."""
         _dismiss(_holders.pop(self._operation, []))
 
-    def __enter__(self) -> StagedOnRay:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
-
-    def __fspath__(self) -> str:
-        return str(self.path)
-
-    def __truediv__(self, name: str | os.PathLike[str]) -> Path:
-        return self.path / name
-
 
 def stage_on_ray(
     source: str | os.PathLike[str],
@@ -99,7 +89,8 @@ def stage_on_ray(
         del options["shard"]
     request = python_request(source, options)
     ray = _connected_ray()
-    chosen = _choose(ray.nodes(), nodes)
+    known = ray.nodes()
+    chosen = _choose(known, nodes)
     token, operation = secrets.token_urlsafe(32), secrets.token_hex(8)
     actors = _holders[operation] = []
     ids: dict[Node, str] = {}
@@ -119,10 +110,10 @@ def stage_on_ray(
         None if splits else first.version,
         first.listing,
         {ids[node]: Path(staging.path or "") for node, staging in outcome.stagings.items()},
-        outcome.lost,
+        [node_id for node, node_id in ids.items() if node.name in outcome.lost],
         outcome.stale,
         outcome.warnings,
-        {node["NodeManagerHostname"]: node["NodeID"] for node in chosen},
+        _ids_by_host(known),
         operation,
     )
 
@@ -172,6 +163,13 @@ def _named(nodes: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
     """By host name where that tells them apart, else by id."""
     by_host = {node["NodeManagerHostname"]: node for node in nodes}
     return by_host if len(by_host) == len(nodes) else {node["NodeID"]: node for node in nodes}
+
+
+def _ids_by_host(known: list[dict[str, Any]]) -> dict[str, str]:
+    """Only for hosts with one live node."""
+    hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in known if node["Alive"]}
+    nodes_on = Counter(hosts.values())
+    return {host: node_id for node_id, host in hosts.items() if nodes_on[host] == 1}
 
 
 def _start_actor(node_id: str, *arguments: object) -> Any:

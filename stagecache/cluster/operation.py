@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +11,14 @@ import msgspec
 
 from stagecache._release import RELEASE
 from stagecache.client.progress import say
-from stagecache.cluster.roster import Roster, Node, on_nodes
-from stagecache.errors import StagecacheError, invalid
+from stagecache.cluster.roster import Node, Roster, on_nodes
+from stagecache.errors import OUTAGES, StagecacheError, invalid
 from stagecache.model import Notice, Staging
-from stagecache.options import parse_options
+from stagecache.options import Options, parse_options
 from stagecache.units import count, format_size
 
 _MOST_ATTEMPTS = 5
-_OUTAGES = ("source_unreachable", "source_throttled")
+_MOST_FAILED_JOINS = 2  # A closed port stays closed, and each attempt costs a listing.
 
 Stagings = dict[Node, Staging]
 
@@ -41,12 +42,11 @@ class Operation:
         self._splits, self._allow_lost = splits, allow_lost
         self._shards: dict[Node, str] = {}
         self._notices: list[Notice] = []
+        self._failed_joins = 0
 
     def run(self) -> Outcome:
         roster = self._roster
-        request = next(iter(roster.ask_all("prepare", RELEASE, every_task=True).values()))
-        del request["source"]
-        self._options = parse_options(request)
+        self._options = _common(roster.ask_all("prepare", RELEASE, every_task=True))
         if self._splits and self._options.version:
             raise no_common_version()
         staged = self._stage()
@@ -55,7 +55,10 @@ class Operation:
         roster.ask_all("end")
         if roster.lost and (not self._allow_lost or self._lacks_a_shard()):
             error = on_nodes(roster.lost)
-            error.message += f"\nThe data is cached on the other {count(len(roster.nodes), 'node')}."
+            others = f"the other {count(len(roster.nodes), 'node')}"
+            error.message += (
+                f"\n{'Shards are' if self._splits else 'The data is'} cached on {others}."
+            )
             raise error
         return self._conclude(staged, {node: kept[node] for node in roster.nodes})
 
@@ -69,8 +72,8 @@ class Operation:
         try:
             return self._stage_patiently()
         except StagecacheError as error:
-            accepts_stale = options.max_age != 0 and not options.version
-            if error.code in _OUTAGES and accepts_stale and (cached := self._one_cached_version()):
+            may_be_stale = error.code in OUTAGES and options.accepts_stale
+            if may_be_stale and (cached := self._one_cached_version()):
                 message = f"Using the copy that all nodes have. {error.message}"
                 self._notices.append(Notice("stale", message))
                 return cached
@@ -81,7 +84,8 @@ class Operation:
             try:
                 return self._attempt()
             except StagecacheError as error:
-                if not (self._roster.nodes and _calls_for_another_attempt(error)):
+                has_a_chance = self._roster.nodes and self._failed_joins < _MOST_FAILED_JOINS
+                if not (has_a_chance and _calls_for_another_attempt(error)):
                     raise
                 say(f"Starting again, with what was fetched. {error.message}")
         return self._attempt()
@@ -92,7 +96,11 @@ class Operation:
         first = roster.nodes[0]
         if not (listed := self._ask("list", {first: []})):
             raise on_nodes(roster.lost)
-        self._ask("join", {node: [listed[first]] for node in roster.nodes[1:]})
+        try:
+            self._ask("join", {node: [listed[first]] for node in roster.nodes[1:]})
+        except StagecacheError:
+            self._failed_joins += 1
+            raise
         offers = [] if self._splits else self._offers()
         self._split()
         wanted = {node: [offers, self._shards.get(node)] for node in roster.nodes}
@@ -115,7 +123,7 @@ class Operation:
 
     def _ask(self, step: str, arguments: dict[Node, Any]) -> dict[Node, Any]:
         def may_go_on(error: StagecacheError) -> bool:
-            return _calls_for_another_attempt(error) or error.code in _OUTAGES
+            return _calls_for_another_attempt(error) or error.code in OUTAGES
 
         return self._roster.ask(step, arguments, may_go_on=may_go_on)
 
@@ -123,7 +131,8 @@ class Operation:
         try:
             within = None if self._options.version else within
             cached = self._cached(within, may_go_on=lambda _: True)
-            return self._agreed(cached) if len(cached) == len(self._roster.nodes) else None
+            is_whole = len(cached) == len(self._roster.nodes) and not self._lacks_a_shard()
+            return self._agreed(cached) if is_whole else None
         except StagecacheError:
             if not self._roster.nodes:
                 raise
@@ -167,6 +176,15 @@ class Operation:
         warnings = [*said.values(), *news.values()]
         stale = any(notice.code == "stale" for notice in warnings)
         return Outcome(kept, warnings, list(self._roster.lost), stale)
+
+
+def _common(given: dict[Node, Any]) -> Options:
+    options = {node.name: parse_options(each) for node, each in given.items()}
+    shapes = {name: json.dumps(each.shape()) for name, each in options.items()}
+    if len({*shapes.values()}) > 1:
+        hint = "Give all nodes the same options. With shard auto, each gets a part of its own."
+        raise on_nodes({n: invalid(f"The options are {v}.", hint) for n, v in shapes.items()})
+    return next(iter(options.values()))
 
 
 def no_common_version() -> StagecacheError:

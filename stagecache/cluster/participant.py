@@ -65,7 +65,7 @@ class Participant:
             self.lease.release()
 
     def _prepare(self, release: str) -> dict[str, Any]:
-        """Returns the request, to which a lock file may have added a version."""
+        """Returns the options, to which a lock file may have added a version."""
         if release != RELEASE:
             raise invalid(
                 f"It has stagecache {RELEASE}, and the coordinator has {release}.",
@@ -73,7 +73,8 @@ class Participant:
             )
         self._obtainer = self._make_obtainer()
         self._obtainer.check_places()
-        return self._obtainer.request
+        # The source can hold a secret, and the way to the coordinator is not encrypted.
+        return {name: value for name, value in self._obtainer.request.items() if name != "source"}
 
     def _request(self, shard: str | None = None) -> dict[str, Any]:
         return self._obtainer.request | ({"shard": shard} if shard else {})

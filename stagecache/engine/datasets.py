@@ -6,7 +6,7 @@ import asyncio
 from itertools import islice
 from weakref import WeakKeyDictionary
 
-from stagecache.callers import DAEMON, Caller
+from stagecache.callers import Caller
 from stagecache.credentials import Credentials
 from stagecache.engine.job import Job
 from stagecache.engine.jobs import Jobs
@@ -46,7 +46,7 @@ class Datasets:
         self._resources, self._shelf, self._jobs = resources, resources.shelf, jobs
         self._bad_files: WeakKeyDictionary[Tree, tuple[str, list[Fault]]] = WeakKeyDictionary()
 
-    def all(self, caller: Caller = DAEMON) -> list[Dataset]:
+    def all(self, caller: Caller) -> list[Dataset]:
         processes, datasets = Processes(), self._shelf.datasets().values()
         return [self._describe(d, processes) for d in datasets if self._shows(d[0], caller)]
 
@@ -112,7 +112,7 @@ class Datasets:
     def _pins(self, tree: Tree) -> list[Hold]:
         return [hold for hold in self._shelf.holds.on(tree.folder) if hold.id is None]
 
-    async def evict(self, name: str, caller: Caller = DAEMON) -> Dataset:
+    async def evict(self, name: str, caller: Caller) -> Dataset:
         """All of its versions, or none."""
         space = self._resources.space
         trees = self._trees(name, caller)
@@ -137,7 +137,7 @@ class Datasets:
         return gone
 
     async def verify(
-        self, name: str, repair: bool, credentials: Credentials | None, caller: Caller = DAEMON
+        self, name: str, repair: bool, credentials: Credentials | None, caller: Caller
     ) -> Verification:
         tree, resources = self._trees(name, caller)[0], self._resources
         header, credentials = tree.header, credentials or resources.own_credentials()
@@ -152,6 +152,9 @@ class Datasets:
             relatives = await self._damaged_relatives(tree, credentials)
             report.also_damaged = [other.path for other in relatives if self._shows(other, caller)]
         if bad and repair:
+            if "share" in header.options:
+                message = f"This is a node's share of {header.source}, which cannot be repaired."
+                raise invalid(message, "Evict it. The next cluster operation fetches it again.")
             options = parse_options(
                 header.options | {"version": header.version, "check": header.check}
             )
@@ -178,7 +181,7 @@ class Datasets:
                 self._shelf.note(other, await (await crew.lead()).does.inspect(other))
         return [other for other in relatives if other.damaged]
 
-    def leases(self, caller: Caller = DAEMON) -> list[Lease]:
+    def leases(self, caller: Caller) -> list[Lease]:
         processes = Processes()
         shown = (tree for tree in self._shelf.trees.values() if self._shows(tree, caller))
         return [lease for tree in shown for lease in self._shelf.leases(tree, processes)]
@@ -188,7 +191,7 @@ class Datasets:
         with self._shelf.using(tree):
             return describe(await asyncio.to_thread(self._shelf.holds.renew, hold, seconds), tree)
 
-    def release(self, name: str, caller: Caller = DAEMON) -> Lease:
+    def release(self, name: str, caller: Caller) -> Lease:
         hold, tree = self._hold(name, caller)
         self._shelf.holds.release(hold)
         return describe(hold, tree)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from stagecache.callers import DAEMON
 from stagecache.config import Settings
 from stagecache.engine.datasets import Datasets
 from stagecache.engine.jobs import Jobs
@@ -30,7 +31,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return self.stagings.busy or self.sessions.busy or bool(self.mirrors.all())
+        return self.stagings.busy or self.sessions.busy or bool(self.mirrors.all(DAEMON))
 
     async def reconfigure(self, settings: Settings) -> None:
         """Raises before it changes anything."""

@@ -11,7 +11,7 @@ from stagecache.engine.messages import Need
 from stagecache.engine.passes import Passes, Replaced, Result
 from stagecache.engine.resources import Request, Resources
 from stagecache.engine.space import Claim
-from stagecache.errors import StagecacheError, name_some
+from stagecache.errors import OUTAGES, StagecacheError, name_some
 from stagecache.model import Notice
 from stagecache.store.inspection import Damage, spot_check
 from stagecache.store.manifest import Tree
@@ -97,8 +97,7 @@ class Job:
         try:
             return await self._passes.build(repair=None)
         except StagecacheError as error:
-            is_outage = error.code in ("source_unreachable", "source_throttled")
-            if is_outage and self._options.max_age != 0 and not self._options.version:
+            if error.code in OUTAGES and self._options.accepts_stale:
                 with contextlib.suppress(StagecacheError):
                     if result := await self._serve_stale(error):
                         return result

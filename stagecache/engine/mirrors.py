@@ -30,7 +30,7 @@ class Mirrors:
         for keeper in self._keepers.values():
             keeper.start()
 
-    def all(self, caller: Caller = DAEMON) -> list[Mirror]:
+    def all(self, caller: Caller) -> list[Mirror]:
         return [keeper.mirror for keeper in self._keepers.values() if self._shows(keeper, caller)]
 
     async def add(self, fields: Mapping[str, Any], caller: Caller) -> Mirror:

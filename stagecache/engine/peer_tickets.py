@@ -24,7 +24,7 @@ class PeerTicket:
     port: int
     session: str
     digest: str
-    subject: str  # For a listing, a hash of the source and filter. For an offer, the listing's.
+    subject: str  # A hash of the source and filter; for an offer, with the listing's digest.
     listed: float
     release: str = RELEASE
 

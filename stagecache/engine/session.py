@@ -116,7 +116,7 @@ class Session:
     ) -> Staging:
         listing, options = self._listed(), self.request.options
         if name not in self._staged:
-            tickets = [self._notary.read(offer, listing.digest) for offer in offers]
+            tickets = [self._notary.read(offer, _offered(listing)) for offer in offers]
             part = self._part(listing, tuple(map(self._notary.document, tickets)))
             self._stage(name, replace(options, shard=shard or options.shard), part)
         staging = await self._stagings.get(name, wait, self.request.caller)
@@ -180,7 +180,7 @@ class Session:
                 shelf.holds.release(hold)
         with self._explaining():
             digest = await self._host.offer(tree)
-        return self._notary.sign(replace(listing, digest=digest, subject=listing.digest))
+        return self._notary.sign(replace(listing, digest=digest, subject=_offered(listing)))
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -189,3 +189,8 @@ class Session:
                 yield
             except ChannelClosed:
                 raise session_lost() from None
+
+
+def _offered(listing: PeerTicket) -> str:
+    """An offer's subject. Two sources can have equal listings, and other bytes."""
+    return f"{listing.subject} {listing.digest}"

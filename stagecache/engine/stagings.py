@@ -86,9 +86,9 @@ class Stagings:
         location: Location,
         options: Options,
         credentials: Credentials | None,
+        caller: Caller,
         name: str | None = None,
         pack: Location | None = None,
-        caller: Caller = DAEMON,
     ) -> str:
         """A client that chooses the name can ask again, after a restart too, for one staging."""
         self._forget_old()
@@ -128,7 +128,7 @@ class Stagings:
         self._save(entry)
         return entry
 
-    async def get(self, name: str, wait: float = 0, caller: Caller = DAEMON) -> Staging:
+    async def get(self, name: str, wait: float, caller: Caller) -> Staging:
         entry = self._find(name, caller)
         if wait and not entry.over.is_set():
             with contextlib.suppress(asyncio.TimeoutError):
@@ -137,7 +137,7 @@ class Stagings:
             await entry.saved  # An id that is handed out must survive a restart.
         return _view(entry)
 
-    def all(self, most_ended: int = MOST_KEPT, caller: Caller = DAEMON) -> list[Staging]:
+    def all(self, caller: Caller, most_ended: int = MOST_KEPT) -> list[Staging]:
         """The newest first."""
         self._forget_old()
         ended = (name for name in reversed(self._ended) if self._shows(self._entries[name], caller))
@@ -152,7 +152,7 @@ class Stagings:
         job = self._find(name, DAEMON).job
         return job.workspace().arrivals(offset) if job and job.dataset else Arrivals("", [], 0)
 
-    async def cancel(self, name: str, caller: Caller = DAEMON) -> Staging:
+    async def cancel(self, name: str, caller: Caller) -> Staging:
         entry = self._find(name, caller)
         caller.expect_to_own(f"Staging {name}", entry.stored.caller.uid)
         hint = "Ask again to go on; what was fetched is kept."

@@ -12,7 +12,7 @@ from stagecache.engine.messages import Chores, Fetched, Need, Order, Setbacks, U
 from stagecache.engine.metering import Meter
 from stagecache.engine.pool import Crew, Worker
 from stagecache.engine.resources import Resources
-from stagecache.engine.sharing import Ticket
+from stagecache.engine.sharing import LanePass
 from stagecache.engine.space import Claim
 from stagecache.engine.tasks import Tasks
 from stagecache.model import Progress, State
@@ -39,10 +39,10 @@ class Tally:
 
 class Transfer:
     def __init__(
-        self, order: Order, resources: Resources, ticket: Ticket, claim: Claim, tally: Tally
+        self, order: Order, resources: Resources, lane_pass: LanePass, claim: Claim, tally: Tally
     ) -> None:
         self._order, self._resources = order, resources
-        self._ticket, self._claim, self._tally = ticket, claim, tally
+        self._lane_pass, self._claim, self._tally = lane_pass, claim, tally
         self._background = order.settled is not None
         self._meter = Meter(resources.bandwidth, self._background)
         self.need: Need | None = None
@@ -101,7 +101,7 @@ class Transfer:
         self._show(need)
         if need.step == "listing" and not need.fetch_files:
             return False  # It may turn out that nothing has to be written at all.
-        self._ticket.suit(need)
+        self._lane_pass.suit(need)
         granted = await self._resources.space.reserve(self._claim, need)
         if granted and need.fetch_files and not self._background:
             self._tally.state = "copying"

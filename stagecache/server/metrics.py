@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, get_args, get_type_hints
 from fastapi import FastAPI, Request, Response
 
 from stagecache._release import RELEASE
+from stagecache.callers import DAEMON
 from stagecache.engine.engine import Engine
 from stagecache.errors import Code
 from stagecache.model import ENDED, Lease, Mirror, Staging, State, Usage
@@ -91,7 +92,7 @@ class _Collector:
         from prometheus_client.core import HistogramMetricFamily
 
         totals = self._engine.stagings.totals
-        now = Counter(staging.state for staging in self._engine.stagings.all(most_ended=0))
+        now = Counter(staging.state for staging in self._engine.stagings.all(DAEMON, most_ended=0))
         running = {state: now[state] for state in get_args(State) if state not in ENDED}
         # From zero, or else `increase` would miss the first of each.
         ended, failures = dict.fromkeys(ENDED, 0), dict.fromkeys(get_args(Code), 0)
@@ -114,7 +115,7 @@ class _Collector:
         )
 
     def _mirrors(self) -> Iterator[Metric]:
-        mirrors, now = self._engine.mirrors.all(), time.time()
+        mirrors, now = self._engine.mirrors.all(DAEMON), time.time()
         # One that has never been refreshed ages from the first scrape that saw it.
         self._unrefreshed_since = {
             m.id: m.refreshed.timestamp() if m.refreshed else self._unrefreshed_since.get(m.id, now)

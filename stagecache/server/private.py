@@ -71,7 +71,7 @@ def router(engine: Engine, keys: Keys, stop: Callable[[], None]) -> APIRouter:
         asked, caller = _read(await body_of(request), engine), caller_of(request)
         pack = parse_location(asked.pack) if asked.pack else None
         name = engine.stagings.submit(
-            *parse_request(asked.request), asked.credentials, asked.id, pack, caller
+            *parse_request(asked.request), asked.credentials, caller, asked.id, pack
         )
         staging = await engine.stagings.get(name, wait, caller)
         in_force = engine.resources.settings.limits()

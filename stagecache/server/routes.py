@@ -40,7 +40,7 @@ def add_stagings(router: APIRouter, engine: Engine, info: DaemonInfo) -> None:
         """The daemon, its space, and its unfinished and 20 latest stagings."""
         usage = await engine.resources.space.usage()
         caller, settings = caller_of(request), engine.resources.settings
-        status = Status(**vars(info), usage=usage, stagings=stagings.all(20, caller))
+        status = Status(**vars(info), usage=usage, stagings=stagings.all(caller, 20))
         status.system, status.config = (
             settings.system,
             str(settings.config) if settings.config else None,
@@ -67,7 +67,7 @@ def add_stagings(router: APIRouter, engine: Engine, info: DaemonInfo) -> None:
     @router.get("/stagings", response_model=schemas.StagingList)
     async def list_stagings(request: Request) -> Response:
         """The newest first."""
-        return reply(schemas.StagingList(stagings.all(caller=caller_of(request))))
+        return reply(schemas.StagingList(stagings.all(caller_of(request))))
 
     @router.get("/stagings/{id}", response_model=Staging)
     async def get_staging(id: str, request: Request, wait: Wait = 0) -> Response:

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 import uvicorn
 
-from stagecache.callers import NOBODY
 from stagecache.config import Settings
 from stagecache.engine.engine import Engine
 from stagecache.model import DaemonInfo
@@ -90,7 +89,7 @@ async def run(launch: Launch) -> None:
     serving.add_done_callback(lambda _: stopping.set())
     reloading = asyncio.create_task(_reload_on(hung_up, launch, engine))
     log.info("stagecache %s serves %s at %s", info.release, info.root, info.url)
-    if settings.system and not any(rule.readers != NOBODY for rule in settings.allow.rules or ()):
+    if settings.allow.allows_nothing:
         log.warning("The config has no [[allow]] rule, so every source is refused")
     launch.notifier.ready(f"Serving {info.root}")
     launch.notifier.keep_beating()

@@ -93,7 +93,7 @@ class Run:
 
     async def evict(self):
         self._tell({}, ())
-        await self._twice(lambda: self.engine.datasets.evict(self.dataset))
+        await self._twice(lambda: self.engine.datasets.evict(self.dataset, DAEMON))
 
     def moments(self):
         """The file system, and what the user was told, after each operation since `begin`."""
@@ -167,9 +167,9 @@ async def expect_recovery(top, told, run):
     before = {path: _identity(top / path) for path in told.handed}
     most_to_fetch = sum(len(content or b"") for content in tree.values()) - _kept_bytes(root, tree)
     async with running(root, HastyDisk()) as engine:
-        holds = {lease.id for lease in engine.datasets.leases()}
+        holds = {lease.id for lease in engine.datasets.leases(DAEMON)}
         expect(told.holds <= holds, "leases and pins outlive a crash")
-        paths = {v.path for dataset in engine.datasets.all() for v in dataset.versions}
+        paths = {v.path for dataset in engine.datasets.all(DAEMON) for v in dataset.versions}
         expect({str(top / path) for path in told.handed} <= paths, "a tree that was handed out")
         staging = await stage(engine, run.source)
         expect(staging.state == "ready", f"the next request succeeds: {staging.error}")
@@ -189,13 +189,13 @@ async def expect_recovery(top, told, run):
             "manifest.jsonl",
         }
         expect(all(re.match(r"lease\.|pin\.", name) for name in strays), f"no litter: {strays}")
-        for resumed in engine.stagings.all():
-            await engine.stagings.get(resumed.id, wait=60)
-        for lease in engine.datasets.leases():
+        for resumed in engine.stagings.all(DAEMON):
+            await engine.stagings.get(resumed.id, 60, DAEMON)
+        for lease in engine.datasets.leases(DAEMON):
             if lease.id:
-                engine.datasets.release(lease.id)
+                engine.datasets.release(lease.id, DAEMON)
         engine.datasets.unpin(staging.dataset, DAEMON)
-        await engine.datasets.evict(staging.dataset)
+        await engine.datasets.evict(staging.dataset, DAEMON)
         expect(not (left := [*root.glob("*/*")]), f"no space is leaked: {left}")
     expect((top / FOREIGN).read_text() == "mine", "it touches only its own")
 
@@ -278,6 +278,6 @@ async def _expect_no_harm(run, code):
     for cut in power.KILL, *power.CUTS:
         expect_durable(files.after(cut), told, run.versions)
     async with running(run.top / "root", HastyDisk()) as engine:
-        holds = {lease.id for lease in engine.datasets.leases()}
+        holds = {lease.id for lease in engine.datasets.leases(DAEMON)}
         expect(holds == told.holds, "only a request that succeeds takes a lease")
     expect(not os.listdir(run.top / "root/trash"), "no space is leaked")

@@ -20,7 +20,8 @@ class Team:
 
     def add(self, root, token=None, address="127.0.0.1", **changes):
         daemon = connect(root=str(root))
-        self.members.append(Member(daemon, self.request | changes, token or self.token, address))
+        request = self.request | changes
+        self.members.append(Member(daemon, request, token or self.token, address, lambda _: None))
         return self.members[-1]
 
     def list(self):

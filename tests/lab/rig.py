@@ -7,6 +7,7 @@ import os
 import socket
 import threading
 
+from stagecache.callers import DAEMON
 from stagecache.config import Settings
 from stagecache.engine.channel import Channel
 from stagecache.engine.engine import Engine
@@ -75,5 +76,5 @@ async def running(root, disk):
 
 
 async def stage(engine, source, hold=0):
-    name = engine.stagings.submit(parse_location(str(source)), Options(hold=hold), None)
-    return await engine.stagings.get(name, wait=60)
+    name = engine.stagings.submit(parse_location(str(source)), Options(hold=hold), None, DAEMON)
+    return await engine.stagings.get(name, 60, DAEMON)

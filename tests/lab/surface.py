@@ -50,7 +50,9 @@ def _members(kind, spelled):
     yield spelled
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else []
     protocols = {"__enter__", "__fspath__", "__str__", "__truediv__"}
-    for name in {*vars(kind), *inspect.get_annotations(kind), *(each.name for each in fields)}:
+    inherited = [each for each in kind.__mro__ if each.__module__.startswith("stagecache")]
+    own = [name for each in inherited for name in vars(each)]
+    for name in {*own, *inspect.get_annotations(kind), *(each.name for each in fields)}:
         if name in protocols or not name.startswith("_"):
             yield f"{spelled}.{name}"
             if inspect.isfunction(member := vars(kind).get(name)) and name not in protocols:

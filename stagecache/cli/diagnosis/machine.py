@@ -23,7 +23,7 @@ _ELSEWHERE = "Set root, or STAGECACHE_ROOT, to a folder on a local disk."
 def config(settings: Settings) -> Check:
     if not (path := settings.config):
         return Check("config", "ok", "You have no config file, and need none.")
-    if _has_secrets(settings) and path.stat().st_mode & 0o004:
+    if _shows_a_secret(path, settings):
         message = f"{path} holds a secret, and other users may read it."
         return Check("config", "warning", message, f"Run `chmod o-r {path}`.")
     return Check("config", "ok", f"{path} is valid.")
@@ -57,10 +57,10 @@ def service() -> Iterator[Check]:
     if files.SYSTEM_UNIT.is_file() and _needs(files.SYSTEM_UNIT.read_text()) != _needs(wanted):
         message = f"The root or the files in {files.CREDENTIALS} are not those of the unit."
         problems.append((message, "Run `stagecache install-service` again."))
-    if not settings.allow.rules:
+    if settings.allow.allows_nothing:
         hint = f"Add an [[allow]] rule, then run `systemctl reload {files.NAME}`."
         problems.append((f"{path} allows no source.", hint))
-    if _has_secrets(settings) and path.stat().st_mode & 0o004:
+    if _shows_a_secret(path, settings):
         problems.append((f"{path} holds a secret that all may read.", f"Run `chmod o-r {path}`."))
     for message, hint in problems:
         yield Check("service", "warning", message, hint)
@@ -114,8 +114,12 @@ def _usage(status: Status) -> str:
     return f"the cache uses {format_size(status.usage.used)} of {format_size(status.usage.quota)}"
 
 
-def _has_secrets(settings: Settings) -> bool:
-    return any(remote.secrets() for remote in settings.remotes.values())
+def _shows_a_secret(config: Path, settings: Settings) -> bool:
+    # The tokens can come from a variable or a file of their own instead.
+    text = config.read_text("utf-8-sig")
+    has_a_token = any(token and token in text for token in (settings.token, settings.cluster_token))
+    has_a_secret = has_a_token or any(remote.secrets() for remote in settings.remotes.values())
+    return has_a_secret and bool(config.stat().st_mode & 0o004)
 
 
 def _needs(unit: str) -> list[str]:

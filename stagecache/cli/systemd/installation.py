@@ -208,7 +208,7 @@ class SystemInstallation(Installation):
         return f"run the daemon as the user {NAME}, who gets {self._root}"
 
     def _advice(self) -> str:
-        if files.system_settings().allow.rules:
+        if not files.system_settings().allow.allows_nothing:
             return "`stagecache doctor SOURCE` tries a source."
         return (
             f"It stages nothing until {layout.SYSTEM_CONFIG} has an [[allow]] rule: add one, "

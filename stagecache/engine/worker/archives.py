@@ -1,4 +1,4 @@
-"""The lead's view of `extract`: which files are archives, and what becomes of each."""
+"""The lead's view of `extract`: what becomes of each archive, from the listing to its log."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 import msgspec
 from blake3 import blake3
 
-from stagecache.content.archives import BadArchive, open_archive, role_of
+from stagecache.content.archives import BadArchive, open_archive
 from stagecache.engine.messages import Order
 from stagecache.engine.worker.examining import has_digest
 from stagecache.engine.worker.extraction import Extraction, expect_within_limits
@@ -20,14 +19,11 @@ from stagecache.engine.worker.members import (
     ENTRIES,
     Entry,
     Log,
-    archive_role,
     resolve,
 )
-from stagecache.engine.worker.selection import Selection
+from stagecache.engine.worker.sieve import Sieve
 from stagecache.engine.worker.user_checksums import UserChecksums
 from stagecache.files import Record, RemoteFile
-from stagecache.options import Options
-from stagecache.patterns import compiled
 from stagecache.sources.protocol import Page, changed
 from stagecache.store.cost import Cost, blocks
 from stagecache.store.workspace import part_name
@@ -61,34 +57,23 @@ class Archive:
 
 
 class Archives:
-    def __init__(self, order: Order) -> None:
-        self._order, self._workspace = order, order.workspace
-        self._extracts = order.options.extract and not order.repair
+    def __init__(self, order: Order, sieve: Sieve) -> None:
+        self._order, self._workspace, self._sieve = order, order.workspace, sieve
         self._volumes: dict[str, dict[int, RemoteFile]] = {}
-        self._named: Callable[[str], bool] | None = None
         self._logs: dict[str, str] = {}  # Where each archive's log lies, by key.
         self.pending: dict[str, Archive] = {}
-        self.is_the_source = self.has_links = False
+        self.has_links = False
         if order.repair and order.base:
             self._logs = {key: f"{order.base.extras}/{key}" for key in order.base.header.archives}
 
-    def narrow(self, options: Options, single_file: bool) -> Options:
-        """In a folder, patterns that name archives choose among them. The rest choose files."""
-        self.is_the_source = single_file and self._extracts
-        if self._extracts and not single_file:
-            naming = {p: role[0] for p in options.include if (role := role_of(p))}
-            self._named = compiled(naming.values()).match_file if naming else None
-            options = replace(options, include=tuple(p for p in options.include if p not in naming))
-        self._options = options
-        return options
-
-    def set_aside(self, page: Page, selection: Selection) -> Page:
+    def set_aside(self, page: Page) -> Page:
         """Returns the page without its archives."""
-        if not self._extracts:
+        selection, names = self._sieve.meet(page), self._sieve.names
+        if not names.options.extract:
             return page
         loose = []
         for file in page.files:
-            kind = self.kind_of(file.path, page.single_file, selection)
+            kind = names.kind_of(file.path, selection)
             if isinstance(kind, tuple):
                 file.stored_as = self._workspace.aside(part_name(file))
                 self._volumes.setdefault(kind[0], {})[kind[1]] = file
@@ -98,18 +83,6 @@ class Archives:
             else:
                 selection.pass_over(file.path)
         return replace(page, files=loose)
-
-    def kind_of(
-        self, path: str, single_file: bool, selection: Selection
-    ) -> tuple[str, int] | Literal["loose"] | None:
-        """For a volume, its archive's path and its number. None for what is passed over."""
-        if not self._extracts:
-            return "loose"
-        role = archive_role(path)
-        is_named = self._named is None or self._named(role[0] if role else path)
-        if role is None:
-            return "loose" if is_named or self._options.include else None
-        return role if is_named and (single_file or selection.admits(role[0])) else None
 
     def volume_paths(self) -> list[str]:
         return [file.path for volumes in self._volumes.values() for file in volumes.values()]
@@ -129,7 +102,8 @@ class Archives:
         return Cost(max(sizes, default=0) if self.pending and self._takes_all() else 0)
 
     def _takes_all(self) -> bool:
-        return not (self._options.include or self._options.exclude)
+        options = self._sieve.names.options
+        return not (options.include or options.exclude)
 
     def growth(self, chores: list[Extraction]) -> Cost:
         """The same, from what the archives declare now that they are here."""
@@ -163,7 +137,7 @@ class Archives:
     def chores(
         self, archive: Archive, record_at: Callable[[str], Record], checksums: UserChecksums
     ) -> list[Extraction]:
-        """None if it fails the user's checksum."""
+        """Empty if it fails the user's checksum."""
         records = [record_at(volume.stored_as) for volume in archive.volumes]
         paths = [f"{self._workspace.data}/{record.path}" for record in records]
         for volume, record, path in zip(archive.volumes, records, paths, strict=True):
@@ -183,7 +157,9 @@ class Archives:
         places = {volume.path: path for volume, path in zip(archive.volumes, paths, strict=True)}
         what = (archive.key, archive.path, places, size)
         return [
-            Extraction(*what, share, shares, log, self._options, *proof, archive.vouched)
+            Extraction(
+                *what, share, shares, log, self._sieve.names.options, *proof, archive.vouched
+            )
             for share, log in enumerate(archive.logs)
         ]
 

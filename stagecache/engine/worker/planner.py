@@ -10,6 +10,7 @@ from xxhash import xxh3_128_intdigest
 from stagecache.engine.messages import FoundPack, NamesDropped, Need, Order, Supervisor
 from stagecache.engine.tasks import Tasks
 from stagecache.engine.worker import packs
+from stagecache.engine.worker.archives import Archives
 from stagecache.engine.worker.batches import Batches
 from stagecache.engine.worker.listing import list_source, pages_of
 from stagecache.engine.worker.members import Log
@@ -45,7 +46,7 @@ class Planner:
         self.batches = Batches(shuffled=bool(readers.peers))
         self.reuse = Reuse(order, self.need)
         self._sieve = Sieve(order)
-        self.archives = self._sieve.archives
+        self.archives = Archives(order, self._sieve)
         self.listing: str | None = None  # Of a shard.
         self.digest = 0
         self.parts: set[str] = set()  # Those in the workspace that are still of use.
@@ -127,7 +128,7 @@ class Planner:
 
     def _take(self, page: Page) -> list[Cursor]:
         self.selection = self._sieve.meet(page)
-        self._arrived += self.selection.admit(self.archives.set_aside(page, self.selection))
+        self._arrived += self.selection.admit(self.archives.set_aside(page))
         if len(self._arrived) > _MOST_UNSIFTED:
             self._room.clear()
         if page.mounts:
@@ -163,7 +164,7 @@ class Planner:
         return files
 
     def _is_one_file(self) -> bool:
-        return self.selection.single_file is not None or self.archives.is_the_source
+        return self.selection.single_file is not None or self._sieve.names.is_the_source
 
     def count(self, files: list[RemoteFile]) -> None:
         self.need.files += len(files)

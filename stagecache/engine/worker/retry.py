@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from stagecache.engine.messages import Order
 from stagecache.engine.worker.pacing import Pacer, Tempo, WaryPacer
-from stagecache.errors import StagecacheError
+from stagecache.errors import OUTAGES, StagecacheError
 from stagecache.sources.protocol import (
     Access,
     CredentialsRejected,
@@ -104,7 +104,7 @@ class Reader:
                     raise
                 continue
             except StagecacheError as error:
-                if error.code not in ("source_unreachable", "source_throttled"):
+                if error.code not in OUTAGES:
                     raise
                 if call.advanced or not tries:
                     since = time.monotonic() if call.advanced else asked_at

@@ -47,7 +47,7 @@ class Split:
     @property
     def listing(self) -> str:
         """The same for all shards of the same data."""
-        return f"{self._sum % 2**128:032x}"
+        return f"l1-{self._sum % 2**128:032x}"
 
     @property
     def is_empty(self) -> bool:
@@ -92,7 +92,7 @@ class Split:
             for folder in filter(selection.wants_folder, page.folders):
                 self._note(f"{folder}/")
             for file in page.files:
-                kind = sieve.archives.kind_of(file.path, page.single_file, selection)
+                kind = sieve.names.kind_of(file.path, selection)
                 if isinstance(kind, tuple):
                     archives.setdefault(kind[0], []).append((len(fates), file.size or 0))
                 elif not kind or not selection.wants(file.path, page.single_file):

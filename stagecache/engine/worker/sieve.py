@@ -6,26 +6,27 @@ from dataclasses import replace
 
 from stagecache.content.pack import belongs_to_a_pack
 from stagecache.engine.messages import FoundPack, Order
-from stagecache.engine.worker.archives import Archives
+from stagecache.engine.worker.archive_names import ArchiveNames
 from stagecache.engine.worker.selection import Selection
 from stagecache.sources.protocol import Cursor, Page
 
 
 class Sieve:
-    selection: Selection  # From the first page on.
+    # From the first page on.
+    selection: Selection
+    names: ArchiveNames
 
     def __init__(self, order: Order) -> None:
         self._order = order
-        self.archives = Archives(order)
 
     def meet(self, page: Page) -> Selection:
         if not hasattr(self, "selection"):
             order = self._order
             options = replace(order.options, keep_junk=order.options.keep_junk or order.is_pack)
             if order.repair:
-                options = replace(options, include=(), exclude=(), keep_junk=True)
-            options = self.archives.narrow(options, page.single_file)
-            self.selection = Selection(options, order.dropped)
+                options = replace(options, include=(), exclude=(), keep_junk=True, extract=False)
+            self.names = ArchiveNames(options, page.single_file)
+            self.selection = Selection(self.names.options, order.dropped)
         return self.selection
 
     def expect_no_pack(self, page: Page) -> None:
