@@ -172,7 +172,8 @@ def test_a_pack_is_suggested_while_drive_is_still_being_listed(colab, drive):
     cell = colab.kernel.start("import stagecache; stagecache.stage('gdrive://MyDrive/many')")
     colab.kernel.watch(cell, until=lambda: "is kept." in cell.printed)
     assert re.search(r"4,\d\d\d small files so far, at about 25 a second, take 3m", cell.printed)
-    assert "pack='/content/drive/MyDrive/many-pack'" in cell.printed
+    # Under /content/drive, unless another test has a Drive mounted just now.
+    assert re.search("pack='/.+/MyDrive/many-pack'", cell.printed)
     colab.node.json("cancel", colab.node.json("status")["stagings"][0]["id"])
     go_on.set()
     assert "cancelled" in colab.kernel.watch(cell).error["evalue"]

@@ -311,7 +311,7 @@ def test_another_filter_uses_the_pack_and_does_not_shrink_it(user, source, dest)
 @pytest.mark.parametrize(
     ("where", "hint"),
     [
-        ("gdrive://MyDrive/packs/data", "/content/drive/MyDrive/packs/data"),
+        ("gdrive://MyDrive/packs/data", "/MyDrive/packs/data"),
         ("/content/drive/MyDrive/packs/data", "drive.mount"),
         ("https://127.0.0.1/pack", "s3://"),
         ("{source}/pack", "outside"),

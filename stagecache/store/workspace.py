@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import stat
 import time
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
@@ -85,7 +84,7 @@ class Workspace:
         try:
             self.disk.make_folder(path)
         except FileExistsError:
-            if not stat.S_ISDIR(os.lstat(path).st_mode):
+            if not _is_folder(path):
                 self.disk.remove(path)
                 self.disk.make_folder(path)
 
@@ -230,10 +229,14 @@ class Workspace:
         return synced_ns, gaps
 
     def sweep(self, files: Container[str], folders: Container[str], parts: Container[str]) -> None:
-        """Remove what an earlier attempt left and this one has no use for."""
-        pending = [""]
+        """Remove what an earlier attempt left and this one has no use for.
+
+        It needs no free block, and so can come before room is made.
+        """
+        pending = [""] if _is_folder(self.data) else []
         while pending:
             folder = pending.pop()
+            self.disk.chmod(f"{self.data}/{folder}".rstrip("/"), 0o755)
             with os.scandir(f"{self.data}/{folder}") as entries:
                 for entry in entries:
                     path = folder + entry.name
@@ -241,9 +244,13 @@ class Workspace:
                         pending.append(f"{path}/")
                     elif path not in files:
                         self.disk.remove(f"{self.data}/{path}")
-        for name in os.listdir(self.parts):
+        for name in os.listdir(self.parts) if _is_folder(self.parts) else ():
             if name.partition(".")[0] not in parts:
                 self.disk.remove(f"{self.parts}/{name}")
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
 
 
 def _ctime(path: str) -> int:

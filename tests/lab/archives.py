@@ -19,7 +19,8 @@ RECIPES = {
     "zip": (".zip", "zip -qry {} ."),
     "zip-stored": (".zip", "zip -qry0 {} ."),
     "zip64": (".zip", "zip -qry -fz {} ."),
-    "zip-descriptors": (".zip", "zip -qry -fd {} ."),
+    # Some builds of zip refuse to give a link a descriptor.
+    "zip-descriptors": (".zip", "zip -qry {} .; zip -qry -fd {} . -x link"),
     "zip-bzip2": (".zip", "zip -qry -Z bzip2 {} ."),
     "zip-deflate64": (".zip", "7z a -snl -tzip -mm=Deflate64 {} ."),
     "zip-lzma": (".zip", "7z a -snl -tzip -mm=LZMA {} ."),
@@ -49,15 +50,15 @@ RECIPES = {
 
 def run(command, archive, folder):
     """Pack `folder` with a command in which {} is the archive. Returns its volumes in order."""
-    tool, *arguments = command.split()
     archive.parent.mkdir(parents=True, exist_ok=True)
-    subprocess.run(
-        [program(tool), *(str(archive) if word == "{}" else word for word in arguments)],
-        cwd=folder,
-        env={**os.environ, "LC_ALL": "C.UTF-8"},
-        check=True,
-        stdout=subprocess.DEVNULL,
-    )
+    for tool, *arguments in map(str.split, command.split(";")):
+        subprocess.run(
+            [program(tool), *(str(archive) if word == "{}" else word for word in arguments)],
+            cwd=folder,
+            env={**os.environ, "LC_ALL": "C.UTF-8"},
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
     roles = {path: role_of(path.name) for path in archive.parent.iterdir()}
     return sorted(
         (p for p, role in roles.items() if role and role[0] == archive.name), key=roles.get

@@ -124,7 +124,6 @@ class Build:
         planner = self._planner
         need, selection = planner.need, planner.selection
         if planner.is_resuming:
-            planner.make_folders()
             sweep = self._order.workspace.sweep
             await asyncio.to_thread(sweep, selection.files, selection.folders, planner.parts)
         if planner.reuse.donors:
