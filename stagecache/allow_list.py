@@ -85,8 +85,9 @@ class Fence:
         _expect_no_credentials(checksums)
         if not self.admits(checksums.name):
             raise not_allowed(
-                f"The checksum list {checksums.name} is not allowed to all who may read the data.",
-                "Put the list inside the source.",
+                f"No [[allow]] rule opens the checksum list {checksums.name} to all who may read "
+                "the data.",
+                "Use a list that lies inside the source, or under such a rule.",
             )
 
 

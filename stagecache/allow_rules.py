@@ -30,10 +30,14 @@ def parse_rules(
 ) -> list[tuple[str, Readers]]:
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise invalid(f"allow in {config} is no list of tables.", "Begin each with [[allow]].")
-    try:
-        return [_parse(table, remotes) for table in tables]
-    except StagecacheError as error:
-        raise invalid(f"[[allow]] in {config}: {error.message}", error.hint) from None
+    rules = []
+    for number, table in enumerate(tables, 1):
+        try:
+            rules.append(_parse(table, remotes))
+        except StagecacheError as error:
+            where = f"[[allow]] number {number} in {config}"
+            raise invalid(f"{where}: {error.message}", error.hint) from None
+    return rules
 
 
 def _parse(table: dict[str, object], remotes: dict[str, Remote]) -> tuple[str, Readers]:

@@ -186,14 +186,30 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise invalid(f"{path} is not UTF-8 text.", "Save it again as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise invalid(
-            f"{path} is not valid TOML: {error}.", 'Text needs quotes, as in max_size = "500GB".'
+            f"{path} is not valid TOML: {error}.",
+            'Text needs quotes, as in max_size = "500GB", and each rule begins with [[allow]].',
         ) from None
     table = {name.replace("-", "_"): value for name, value in table.items()}
     known = [*PARSERS, "remotes", "mirrors", "allow"]
     for name in table:
         if name not in known:
             raise invalid(f"There is no setting {name!r} (in {path}).", suggest(name, known))
+    _expect_settings_on_top(table, path)
     return table
+
+
+def _expect_settings_on_top(table: dict[str, Any], path: Path) -> None:
+    """In TOML, a line that is added at the end belongs to the last table."""
+    remotes = table.get("remotes")
+    groups = [table.get("allow"), table.get("mirrors")]
+    groups.append([*remotes.values()] if isinstance(remotes, dict) else None)
+    for inner in (each for group in groups if isinstance(group, list) for each in group):
+        for name in inner if isinstance(inner, dict) else ():
+            if name.replace("-", "_") in PARSERS:
+                raise invalid(
+                    f"{name} in {path} stands below a table's heading, and so belongs to it.",
+                    "If it is meant for the daemon, move it above the first line that has a [.",
+                )
 
 
 def _mirrors(tables: object, config: Path | None) -> list[dict[str, Any]]:

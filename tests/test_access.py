@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import threading
 import time
@@ -94,6 +95,7 @@ def test_every_client_feature_works_with_the_users_own_rights(site):
 def test_user_declines_it_and_no_client_stops_it(site):
     private = site.source(site.outside)
     assert "--user" in site.bob.fail(private)["hint"]
+    assert re.search(f"Refused .*: .*{private}", site.log())
     path = site.bob.stage(private, "--user", env={"STAGECACHE_ROOT": site.root})["path"]
     assert path.startswith(str(site.bob.root))
     assert site.bob.json("status", env={"STAGECACHE_USER": "1"})["system"] is False

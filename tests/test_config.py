@@ -52,6 +52,10 @@ def test_a_named_file_reaches_the_daemon_and_its_root_is_relative_to_it(node):
         ('root = "s3://bucket"', "local disk"),
         ('root = ""', "local disk"),
         ("[mirrors]", "[[mirrors]]"),
+        ("[allow]\n[allow]", "[[allow]]"),
+        ('[[allow]]\nsource = "/a"\n[[allow]]\nsource = "b"', "number 2"),
+        ('[[allow]]\nsource = "/a"\nmax-size = "1GB"', "move it above"),
+        ('[remotes.s3]\nmax_size = "1GB"', "move it above"),
     ],
 )
 def test_a_wrong_file_is_named_with_the_fix(node, text, said):

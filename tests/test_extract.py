@@ -321,3 +321,17 @@ def test_a_kill_in_mid_extraction_fetches_nothing_again(cache, bucket):
     downloads(cache)
     assert read_tree(cache.end(name)["path"]) == tree
     assert downloads(cache) == []
+
+
+def test_it_warns_if_the_data_is_still_packed(cache, bucket):
+    inner = zip_bytes({"a": b"1"})
+    bucket.put_tree({"download": inner, "outer.tar": tar_bytes({"inner.zip": inner})})
+    for name in ("download", "outer.tar", "outer.tar"):
+        assert codes(cache.get(bucket.url(name), extract=True)) == ["still_packed"]
+    assert codes(cache.get(bucket.url("outer.tar"), extract_nested=True)) == []
+
+
+def test_skipping_is_not_suggested_if_nothing_would_be_left(cache, bucket):
+    bucket.put("cut.zip", zip_bytes({"a": b"1"})[:-9])
+    error = cache.refused(bucket.url("cut.zip"), extract=True, on_bad="skip")
+    assert (error["code"], "--on-bad" in error["hint"]) == ("bad_content", False)

@@ -133,6 +133,17 @@ def test_each_shard_has_a_lock_file(shared_node, tmp_path):
         staging = shared_node.stage(source, "--shard", f"{index}/2", "--lock", lock)
         assert json.loads(Path(f"{lock}.{index}-of-2").read_text())["version"] == staging["version"]
     assert "another number" in shared_node.fail(source, "--shard", "0/3", "--lock", lock)["message"]
+    assert "another number" in shared_node.fail(source, "--lock", lock)["message"]
+    shared_node.stage(source, "--lock", whole := tmp_path / "whole.lock")
+    assert "another number" in shared_node.fail(source, "--shard=0/2", "--lock", whole)["message"]
+
+
+def test_shards_of_two_listings_are_not_locked_together(shared_node, tmp_path):
+    source, lock = write_tree(tmp_path / "data", CLASSES), tmp_path / "data.lock"
+    shared_node.stage(source, "--shard", "0/2", "--lock", lock)
+    (source / "late").write_bytes(b"moves other files between the shards")
+    assert shared_node.fail(source, "--shard", "1/2", "--lock", lock)["code"] == "version_mismatch"
+    assert not Path(f"{lock}.1-of-2").exists()
 
 
 def test_auto_takes_the_rank_of_the_node(shared_node, tmp_path):
@@ -144,7 +155,7 @@ def test_auto_takes_the_rank_of_the_node(shared_node, tmp_path):
     code = "import stagecache, sys; d = stagecache.stage(sys.argv[1], shard='auto'); "
     printed = shared_node.python(f"{code}print(d, d.listing)", source, env=slurm | torchrun)
     assert printed.split() == [expected[1]["path"], expected[1]["listing"]]
-    assert "torchrun" in shared_node.fail(source, "--shard", "auto")["message"]
+    assert "GROUP_RANK" in shared_node.fail(source, "--shard", "auto")["message"]
     assert "I/N" in ask(shared_node, source, shard="auto")["error"]["hint"]
 
 
@@ -153,11 +164,11 @@ def test_a_malformed_shard_is_refused(shared_node, tmp_path, shard):
     assert ask(shared_node, tmp_path, shard=shard)["error"]["code"] == "invalid_request"
 
 
-def test_an_empty_shard_is_an_error(shared_node, tmp_path):
+def test_an_empty_shard_is_an_error_for_all(shared_node, tmp_path):
     source = write_tree(tmp_path, {"a": b"", "b": b""})
-    assert ask(shared_node, source, shard="1/3")["files"] == 1
-    error = ask(shared_node, source, shard="2/3")["error"]
-    assert (error["code"], "fewer shards" in error["hint"]) == ("source_empty", True)
+    for shard in ("0/3", "2/3"):
+        error = ask(shared_node, source, shard=shard)["error"]
+        assert (error["code"], "fewer shards" in error["hint"]) == ("source_empty", True)
     assert "filter" in ask(shared_node, source, shard="2/3", include="*.jpg")["error"]["message"]
 
 

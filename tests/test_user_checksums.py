@@ -137,3 +137,10 @@ def test_a_list_can_name_members(cache, bucket, tree, saved):
     assert vouched(cache.get(source, extract=True, checksums=saved(sums(tree, line)))) == (2, [])
     wrong = saved(sums(tree | {"a": b"other", "missing": b""}, line))
     assert mismatched(cache.refused(source, extract=True, checksums=wrong)) == ["a", "missing"]
+
+
+def test_a_short_list_warns_even_after_a_whole_one(cache, bucket, tree, saved):
+    source = bucket.put_tree(tree)
+    assert codes(cache.get(source, checksums=saved(sums(tree)))) == []
+    short = saved(sums({"a": tree["a"]}))
+    assert codes(cache.get(source, checksums=short)) == ["not_in_checksums"]

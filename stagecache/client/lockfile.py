@@ -6,7 +6,6 @@ import glob
 import json
 import os
 import stat
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,34 +19,39 @@ _FORMAT = 1
 _LARGEST = 8 << 20
 
 
-@dataclass
-class _Locked:
+class _Locked(msgspec.Struct, omit_defaults=True):
     format: int
     source: str
     options: dict[str, Any]
     version: str
+    listing: str | None = None  # Of a shard.
 
 
-def _of_the_shard(path: Path, shard: str) -> Path:
+def _files_of_shards(path: Path) -> list[Path]:
     """Each shard has a version, and so a file, of its own."""
-    index, shards = shard_numbers(shard)
-    for other in sorted(glob.glob(f"{glob.escape(str(path))}.[0-9]*-of-*[0-9]")):
-        if not other.endswith(f"-of-{shards}"):
-            raise invalid(
-                f"{other} locks the data in another number of shards than {shards}.",
-                "Use as many shards as before, or delete those files to lock anew.",
-            )
-    return Path(f"{path}.{index}-of-{shards}")
+    return sorted(map(Path, glob.glob(f"{glob.escape(str(path))}.[0-9]*-of-*[0-9]")))
+
+
+def _own_file(path: Path, shard: str | None) -> Path:
+    index, shards = shard_numbers(shard or "0/0")
+    others = [each for each in _files_of_shards(path) if not each.name.endswith(f"-of-{shards}")]
+    if others or (shard and path.is_file() and _read(path)):
+        raise invalid(
+            f"{[*others, path][0]} locks the data in another number of shards.",
+            "Use as many shards as before, or delete the lock to lock anew.",
+        )
+    return Path(f"{path}.{index}-of-{shards}") if shard else path
 
 
 class LockFile:
     def __init__(self, path: Path, request: dict[str, Any]) -> None:
         """Adds the recorded version to the request."""
         options = parse_options({k: v for k, v in request.items() if k != "source"})
-        path = _of_the_shard(path, options.shard) if options.shard else path
-        self._path = path = Path(os.path.realpath(path))  # A link to it stays a link.
+        self._given = path
+        # A link to it stays a link.
+        self._path = path = Path(os.path.realpath(_own_file(path, options.shard)))
         self._options = options.shape()
-        locked = self._read()
+        locked = _read(self._path)
         if locked is None:
             if not os.access(path.parent, os.W_OK):
                 raise invalid(
@@ -63,53 +67,71 @@ class LockFile:
         request["version"] = locked.version
 
     def record(self, staging: Staging) -> None:
-        if self._read() is None:
-            self._create(_Locked(_FORMAT, staging.source, self._options, staging.version or ""))
-        if (locked := self._read()) and locked.version != staging.version:
+        if _read(self._path) is None:
+            own = _Locked(_FORMAT, staging.source, self._options, staging.version or "")
+            own.listing = staging.listing
+            self._create(own)
+            if own.listing:
+                self._expect_one_listing(own)
+        if (locked := _read(self._path)) and locked.version != staging.version:
             raise StagecacheError(
                 "version_mismatch",
                 f"Meanwhile another job has locked {locked.version} in {self._path}.",
                 "Run it again to get that version.",
             )
 
+    def _expect_one_listing(self, own: _Locked) -> None:
+        """Shards of two listings overlap and have gaps. Looking afterwards sees a rival too."""
+        for path in _files_of_shards(self._given):
+            other = _read(path)
+            is_sibling = other and other.options.get("shard") != own.options["shard"]
+            if other and is_sibling and other.listing != own.listing:
+                self._path.unlink(missing_ok=True)
+                raise StagecacheError(
+                    "version_mismatch",
+                    f"{path} locks a shard of other data: the source or the filter has changed.",
+                    "Delete the files of all shards, and lock them anew.",
+                )
+
     def _create(self, locked: _Locked) -> None:
         draft = self._path.with_name(f".stagecache-lock-{os.urandom(4).hex()}")
         try:
             with open(draft, "x") as file:
-                print(json.dumps(asdict(locked), indent=2), file=file, flush=True)
+                print(json.dumps(msgspec.to_builtins(locked), indent=2), file=file, flush=True)
                 os.fsync(file.fileno())
             try:
                 os.link(draft, self._path)  # Of jobs that start together, the first wins.
             except OSError:
-                if self._read() is None:  # It is blank, or the file system has no hard links.
+                if _read(self._path) is None:  # It is blank, or the file system has no hard links.
                     draft.replace(self._path)
         finally:
             draft.unlink(missing_ok=True)
 
-    def _read(self) -> _Locked | None:
-        try:
-            if not stat.S_ISREG(self._path.stat().st_mode):  # It would be replaced by a file.
-                raise ValueError("it is not a regular file")
-            with open(self._path, "rb") as file:
-                text = file.read(_LARGEST)
-            locked = msgspec.convert(json.loads(text), _Locked) if text.strip() else None
-            if locked and locked.format == _FORMAT:
-                locked.version = parse_options({"version": locked.version}).version or ""
-        except FileNotFoundError:
-            return None
-        except (
-            OSError,
-            ValueError,
-            RecursionError,
-            msgspec.ValidationError,
-            StagecacheError,
-        ) as error:
-            reason = getattr(error, "message", None) or getattr(error, "strerror", None) or error
-            raise invalid(
-                f"{self._path} exists, and is no lock file that stagecache can read: "
-                f"{str(reason).rstrip('.')}.",
-                "Name another file, or delete this one to lock anew.",
-            ) from None
-        if locked and locked.format != _FORMAT:
-            raise invalid(f"{self._path} has format {locked.format}.", "Upgrade stagecache.")
-        return locked
+
+def _read(path: Path) -> _Locked | None:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # It would be replaced by a file.
+            raise ValueError("it is not a regular file")
+        with open(path, "rb") as file:
+            text = file.read(_LARGEST)
+        locked = msgspec.convert(json.loads(text), _Locked) if text.strip() else None
+        if locked and locked.format == _FORMAT:
+            locked.version = parse_options({"version": locked.version}).version or ""
+    except FileNotFoundError:
+        return None
+    except (
+        OSError,
+        ValueError,
+        RecursionError,
+        msgspec.ValidationError,
+        StagecacheError,
+    ) as error:
+        reason = getattr(error, "message", None) or getattr(error, "strerror", None) or error
+        raise invalid(
+            f"{path} exists, and is no lock file that stagecache can read: "
+            f"{str(reason).rstrip('.')}.",
+            "Name another file, or delete this one to lock anew.",
+        ) from None
+    if locked and locked.format != _FORMAT:
+        raise invalid(f"{path} has format {locked.format}.", "Upgrade stagecache.")
+    return locked

@@ -133,7 +133,7 @@ def _strays(
                 "stray_archives",
                 archives,
                 "archive",
-                "Use `extract`, or `exclude` what is left over.",
+                "Use `extract` or `extract-nested`, or `exclude` what is left over.",
             ),
             ("stray_files", files, "file", "Move what belongs to a class, or `exclude` it."),
         )

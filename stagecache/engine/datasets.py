@@ -260,6 +260,7 @@ def _in_use(source: str, leases: list[Lease]) -> StagecacheError:
     return StagecacheError(
         "in_use",
         f"{source} is held: {'; '.join(map(str, leases[:5])) or 'by a job that has just begun'}.",
-        f"First {' and '.join(steps) or 'wait for the job to end'}.",
+        f"First {' and '.join(steps) or 'wait for the job to end'}. "
+        "What another user holds, only they or an admin can end.",
         details=[{"path": lease.path, "reason": str(lease)} for lease in leases],
     )

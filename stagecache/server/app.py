@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 
 from fastapi import APIRouter, FastAPI, Request, Response, Security
@@ -16,7 +17,9 @@ from stagecache.layout import PROTOCOL
 from stagecache.model import DaemonInfo, Health, Refusal
 from stagecache.server import dashboard, metrics, private, probing, routes, sessions
 from stagecache.server.keys import Keys
-from stagecache.server.replies import refusal, reply
+from stagecache.server.replies import caller_of, refusal, reply
+
+log = logging.getLogger(__name__)
 
 
 def make_app(engine: Engine, info: DaemonInfo, keys: Keys, stop: Callable[[], None]) -> FastAPI:
@@ -61,4 +64,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
         response = refusal(invalid(f"{error.detail}.", hint), error.status_code)
         response.headers.update(error.headers or {})
         return response
-    return refusal(explain(error))
+    failure = explain(error)
+    if failure.code == "not_allowed":
+        log.warning("Refused %s: %s", caller_of(request).name, failure.message)
+    return refusal(failure)

@@ -82,7 +82,8 @@ class Door:
                 "unauthorized",
                 "The daemon's token is missing or wrong.",
                 "Send `Authorization: Bearer TOKEN`, or set STAGECACHE_TOKEN. The token is in the "
-                "file that `stagecache status --json` names as token_file.",
+                "file that `stagecache status --json` names as token_file. On a shared node, "
+                "users call the socket, or take the token that `stagecache dashboard` prints.",
             )
         if scope["path"].startswith("/private"):
             raise StagecacheError(

@@ -6,7 +6,7 @@ import contextlib
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import msgspec
 
@@ -36,11 +36,11 @@ def seal(
     workspace: Workspace,
     paths: dict[str, int],
     draft: Header,
-    own_list: str | None,
+    is_listed: Callable[[Record], bool],
 ) -> Header:
     """Write the manifest. `draft` lacks what comes from the files: version, counts and bytes.
 
-    `paths` have the offsets of their records. `own_list` is the user's checksum list.
+    `paths` have the offsets of their records. `is_listed` asks the user's checksum list.
     """
     if os.path.exists(f"{workspace.tree}/{DATA.upper()}"):
         empty = [f"{folder}/" for folder in draft.empty_folders]
@@ -62,7 +62,7 @@ def seal(
             record = records.at(offset)
             _expect_in_place(f"{data}/{record.path}", record)
             verified[record.verdict] += 1
-            if draft.checksums and not record.user and record.path != own_list:
+            if draft.checksums and not is_listed(record):
                 unlisted.append(record.path)
             size += record.size
             on_disk += blocks(record.size)

@@ -19,11 +19,13 @@ from stagecache.engine.worker.members import (
     ENTRIES,
     Entry,
     Log,
+    archive_role,
     resolve,
 )
 from stagecache.engine.worker.sieve import Sieve
 from stagecache.engine.worker.user_checksums import UserChecksums
 from stagecache.files import Record, RemoteFile
+from stagecache.model import Notice
 from stagecache.sources.protocol import Page, changed
 from stagecache.store.cost import Cost, blocks
 from stagecache.store.workspace import part_name
@@ -95,6 +97,17 @@ class Archives:
 
     def keys(self) -> list[str]:
         return sorted(self._logs.keys() | self.pending.keys())
+
+    def notices(self) -> list[Notice]:
+        """If `extract` has not done what its user will expect."""
+        options, files = self._order.options, self._sieve.selection.files
+        if options.extract and not self.keys():
+            message = "Nothing was unpacked: no file is named like an archive, such as x.zip."
+        elif options.extract and not options.extract_nested and all(map(archive_role, files)):
+            message = "The archive holds only archives. --extract-nested unpacks those too."
+        else:
+            return []
+        return [Notice("still_packed", message)]
 
     def headroom(self) -> Cost:
         """The least that unpacking needs beside the archives, each of which then goes."""

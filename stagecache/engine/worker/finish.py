@@ -14,7 +14,7 @@ from stagecache.engine.worker.archives import Archive
 from stagecache.engine.worker.batches import wrap
 from stagecache.engine.worker.examining import Examination, needs_check
 from stagecache.engine.worker.planner import Planner
-from stagecache.engine.worker.problems import describe, refusal
+from stagecache.engine.worker.problems import NOTHING_ELSE, describe, refusal
 from stagecache.engine.worker.user_checksums import UserChecksums
 from stagecache.errors import StagecacheError
 from stagecache.files import RECORDS, Problem, Record
@@ -31,7 +31,7 @@ _FILES_TO_EXAMINE, _BYTES_TO_EXAMINE = 500, 32 << 20
 # Warnings that come from the files rather than from the listing.
 _OF_CONTENT = (
     *("content_encoding", "bad_skipped", "bad_kept", "oddities", "not_in_checksums"),
-    *("stray_files", "stray_archives", "shard_gaps"),
+    *("stray_files", "stray_archives", "shard_gaps", "still_packed"),
 )
 
 
@@ -178,7 +178,7 @@ class Finish:
             message = f"{len(skipped):,} files are bad, and --on-bad skip takes {MOST_SKIPPED:,}."
             raise StagecacheError("limit_exceeded", message, "Leave them out with --exclude.")
         if len(skipped) == len(selection.files):
-            raise refusal(bad)
+            raise refusal(bad, ways=NOTHING_ELSE)
         selection.drop(record.path for record in skipped)
         draft = self._draft(selection.empty_folders(), bad, odd)
         draft.rejected = skipped
@@ -186,7 +186,7 @@ class Finish:
         planner.make_folders()
         if skipped or selection.problems:
             self._workspace.sweep(selection.files, selection.folders, ())
-        return sealing.seal(self._workspace, selection.files, draft, self._checksums.own_path)
+        return sealing.seal(self._workspace, selection.files, draft, self._checksums.covers)
 
     def _expect_no_impostors(self, record_at: Callable[[str], Record]) -> None:
         """An archive that proved to be broken may have taken a sound one's path first."""
@@ -275,7 +275,9 @@ class Finish:
 
     def _review(self, empty_folders: list[str]) -> list[Notice]:
         notices = arrangement.review(self._planner.selection.files, empty_folders)
-        return [n for n in notices if not (self._order.options.shard and n.code == "shard_gaps")]
+        if self._order.options.shard:  # The rest may be in other shards.
+            return [notice for notice in notices if notice.code != "shard_gaps"]
+        return notices + self._planner.archives.notices()
 
     def _loss_warning(self) -> list[Notice]:
         before = self._order.base.header.files if self._order.base else 0

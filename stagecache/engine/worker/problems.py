@@ -10,6 +10,7 @@ from stagecache.errors import StagecacheError
 from stagecache.files import Problem
 from stagecache.units import count
 
+NOTHING_ELSE = "Without them, nothing is left to stage."
 _MOST_NAMED, _MOST_DETAILS = 10, 100_000
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from stagecache.engine.worker.exclusion import Exclusion
-from stagecache.engine.worker.problems import describe, refusal
+from stagecache.engine.worker.problems import NOTHING_ELSE, describe, refusal
 from stagecache.errors import StagecacheError, name_some
 from stagecache.files import Problem, RemoteFile
 from stagecache.model import Notice
@@ -106,7 +106,7 @@ class Selection:
             path for path, known in twins if known not in (None, _shortened(hash_of(path)))
         }
         if differing:
-            reason = "there twice, with different bytes"
+            reason = "there more than once, with different bytes"
             problems = [Problem(path, reason, "name_conflict") for path in differing]
             raise refusal(problems, ways="Or leave them out, with --exclude.")
 
@@ -245,7 +245,9 @@ class Selection:
             problems.append(Problem(other, f"needs {name!r} to be a folder", "name_conflict"))
         if self.clashes and self.has_members:
             raise refusal(problems, ways="Or leave them out, with --exclude.")
-        if problems and (self._options.on_bad == "fail" or not self.files):
+        if problems and not self.files:
+            raise refusal(problems, ways=NOTHING_ELSE)
+        if problems and self._options.on_bad == "fail":
             raise refusal(problems)
         if self.files:
             return

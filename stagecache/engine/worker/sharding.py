@@ -132,11 +132,12 @@ class Split:
             yield page, self._fates[start : (start := start + len(page.files))]
 
     def _expect_files(self) -> None:
-        if self.is_empty:
+        """Every shard fails, so that no node starts alone."""
+        if self._units < self._shards:
             whole = " Archives are not split." * bool(self._volumes)
             raise StagecacheError(
                 "source_empty",
-                f"Shard {self._index}/{self._shards} of {self._order.location.name} would be "
+                f"Some of {self._shards} shards of {self._order.location.name} would be "
                 f"empty: the selection is only {count(self._units, 'file')}.{whole}",
                 "Use fewer shards, or stage all of it on every node.",
             )

@@ -15,7 +15,7 @@ from stagecache.engine.worker.retry import Reader
 from stagecache.engine.worker.selection import Selection
 from stagecache.engine.worker.spans import read_document
 from stagecache.errors import StagecacheError, invalid
-from stagecache.files import Problem
+from stagecache.files import Problem, Record
 from stagecache.location import Location, is_absolute, parse_location
 from stagecache.sources.protocol import Cursor, Page, Unusable, changed
 
@@ -79,6 +79,11 @@ class UserChecksums:
             for listed, (algorithm, digest) in entries.items()
             if (path := rebase(listed)) and path != self.own_path
         }
+
+    def covers(self, record: Record) -> bool:
+        """Whether this list does: the record may also remember an earlier one."""
+        is_member = record.user.startswith("archive ")
+        return is_member or record.path in self.expected or record.path == self.own_path
 
     def _from_base(self) -> bytes | None:
         """So that a list in the source works offline too."""
