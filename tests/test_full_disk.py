@@ -110,6 +110,19 @@ def test_a_mirror_can_be_removed_from_a_full_disk(cache, disk, tmp_path):
     assert cache.call("GET", "mirrors")["mirrors"] == []
 
 
+def test_a_staging_cancelled_on_a_full_disk_stays_so_after_a_restart(cache, disk, bucket):
+    cache.run("stop")  # The next daemon's catalog has no spare blocks.
+    with Barrier() as barrier:
+        bucket.front.on(barrier)
+        name = cache.begin(bucket.put_tree(random_tree(1, 10)))
+        barrier.wait_for_a_request()
+        disk.fill()
+        cache.json("cancel", name)
+    disk.make_room()
+    cache.run("stop")
+    assert (cache.end(name)["state"], cache.paths()) == ("cancelled", set())
+
+
 def test_inodes_are_reserved_like_bytes(cache, tmp_path):
     first, second = (write_tree(tmp_path / name, random_tree(300, 10)) for name in "ab")
     held = cache.get(first, hold="1h")

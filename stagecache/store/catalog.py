@@ -29,13 +29,14 @@ CREATE TABLE IF NOT EXISTS entries (kind TEXT, id TEXT, value TEXT, PRIMARY KEY 
 
 
 class Catalog:
-    """Read once at the start. Writes run in order on a thread, and a failed one is only logged."""
+    """Read once at the start. Writes run in order on a thread; a failed one goes with the next."""
 
     def __init__(self, path: str, disk: Disk) -> None:
         self._path, self._disk = path, disk
         self._writer = ThreadPoolExecutor(1, "catalog")
         self._database: sqlite3.Connection | None = None
         self._entries: dict[str, dict[str, Any]] = {}
+        self._unwritten: dict[tuple[Kind, str], str | None] = {}  # None deletes.
         try:
             self._load()
         except (sqlite3.Error, OSError, ValueError, TypeError) as error:
@@ -52,14 +53,15 @@ class Catalog:
         return self._entries.pop(kind, {})
 
     def put(self, kind: Kind, name: str, value: object) -> asyncio.Future[None]:
-        row = (kind, name, json.dumps(value))
-        return self._submit("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", row)
+        return self._submit((kind, name), json.dumps(value))
 
     def delete(self, kind: Kind, name: str) -> None:
-        self._submit("DELETE FROM entries WHERE kind = ? AND id = ?", (kind, name))
+        self._submit((kind, name), None)
 
     def close(self) -> None:
         self._writer.shutdown()
+        if self._unwritten:
+            self._flush()
         self._disconnect()
 
     def _connect(self) -> sqlite3.Connection:
@@ -81,14 +83,25 @@ class Catalog:
         for kind, name, value in database.execute("SELECT * FROM entries ORDER BY rowid"):
             self._entries.setdefault(kind, {})[name] = json.loads(value)
 
-    def _submit(self, statement: str, row: tuple[str, ...]) -> asyncio.Future[None]:
-        return asyncio.shield(asyncio.wrap_future(self._writer.submit(self._write, statement, row)))
+    def _submit(self, key: tuple[Kind, str], value: str | None) -> asyncio.Future[None]:
+        def write() -> None:
+            self._unwritten[key] = value
+            self._flush()
 
-    def _write(self, statement: str, row: tuple[str, ...]) -> None:
+        return asyncio.shield(asyncio.wrap_future(self._writer.submit(write)))
+
+    def _flush(self) -> None:
+        """A staging whose end was never written would run again after a restart."""
         try:
             database = self._connect()
-            database.execute(statement, row)
+            for key, value in self._unwritten.items():
+                if value is None:
+                    database.execute("DELETE FROM entries WHERE kind = ? AND id = ?", key)
+                else:
+                    database.execute("REPLACE INTO entries VALUES (?, ?, ?)", (*key, value))
             self._disk.commit(database)
         except (sqlite3.Error, OSError) as error:
             log.warning("Cannot write to the catalog: %s", error)
             self._disconnect()
+        else:
+            self._unwritten.clear()
