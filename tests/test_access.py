@@ -18,7 +18,7 @@ from tests.lab.fixtures_buckets import Bucket
 from tests.lab.parts import wait_until
 from tests.lab.scripted_s3 import ScriptedS3
 from tests.lab.shared_node import OTHER_TEAM, TEAM, SharedNode, rule
-from tests.lab.trees import read_tree
+from tests.lab.trees import paths_under, read_tree, text_of
 
 TOKEN = "the-daemons-token-51c7"
 
@@ -348,8 +348,8 @@ def test_no_secret_is_in_a_log_a_reply_a_manifest_or_the_metrics(site):
     site.bob.refused("https://me:typed-password@127.0.0.1:9/a?token=typed-password")
     for route in "/metrics", "/", "/v1/status", "/v1/stagings", "/v1/datasets":
         site.admin.call("GET", route)
-    files = [path for path in site.root.rglob("*") if path.is_file() and path.name != "token"]
-    texts = [site.log(), *site.replies, *(path.read_text("latin-1") for path in files)]
+    files = [path for path in paths_under(site.root) if path.name != "token"]
+    texts = [site.log(), *site.replies, *map(text_of, files)]
     for secret in key, TOKEN, "users-own-key", "typed-password":
         assert not [text for text in texts if secret in text]
     assert "Traceback" not in site.log()

@@ -12,6 +12,7 @@ import pytest
 from tests.lab.images import CHECKOUT, ROOT, WHEELS, expect_prepared
 from tests.lab.node import LOOPBACK_ONLY
 from tests.lab.parts import program, wait_until
+from tests.lab.trees import paths_under
 
 TOKEN = "a-token-for-the-test"
 
@@ -146,5 +147,5 @@ def test_the_built_image_stages_a_dataset_for_the_trainer(host, services, tmp_pa
     output_of(run("seed"))
 
     assert "9.txt" in output_of(run("trainer"))
-    (staged,) = volume.rglob("9.txt")
+    (staged,) = (path for path in paths_under(volume) if path.name == "9.txt")
     assert (staged.read_text(), staged.stat().st_uid) == ("sample 9", 10001)

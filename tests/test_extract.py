@@ -9,7 +9,7 @@ from tests.lab import samples
 from tests.lab.admin import MB, admin_with_s3, codes, random_tree, tamper
 from tests.lab.archives import handmade_zip, pack, run, tar_bytes, zip_bytes
 from tests.lab.parts import wait_until
-from tests.lab.trees import read_tree, write_tree
+from tests.lab.trees import paths_under, read_tree, write_tree
 
 
 @pytest.fixture(scope="module")
@@ -168,7 +168,8 @@ def test_nothing_reaches_outside_the_tree(cache, bucket, tmp_path):
     assert refusal(cache, bucket.url("data.tar"))[1] == sorted(unsafe)
     staging = cache.get(bucket.url("data.tar"), extract=True, on_bad="skip")
     assert (read_tree(staging["path"]), codes(staging)) == ({"good": b"good"}, ["skipped"])
-    assert [*tmp_path.iterdir(), *cache.root.rglob("up")] == []
+    assert [*tmp_path.iterdir()] == []
+    assert "up" not in {path.name for path in paths_under(cache.root)}
 
 
 def test_a_link_becomes_a_file_and_is_checked_under_its_own_name(cache, bucket):

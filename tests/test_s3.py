@@ -11,7 +11,7 @@ import pytest
 from tests.lab.parts import free_port
 from tests.lab.proxy import Proxy, reset, respond, s3_error, stall, throttle, truncate
 from tests.lab.scripted_s3 import signer_of
-from tests.lab.trees import read_tree
+from tests.lab.trees import paths_under, read_tree
 
 AWKWARD_NAMES = [
     "with space",
@@ -140,7 +140,7 @@ def test_unsafe_names_are_refused_by_name_or_skipped(shared_node, request, serve
     staging = shared_node.stage(source, "--on-bad", "skip", env=bucket.env)
     assert read_tree(staging["path"]) == good
     assert warning_codes(staging) == ["skipped"]
-    assert not list(shared_node.root.parent.rglob("escaped"))
+    assert "escaped" not in {path.name for path in paths_under(shared_node.root.parent)}
 
 
 def test_a_file_beside_a_folder_of_its_name_is_a_conflict(shared_node, moto_s3):

@@ -9,7 +9,7 @@ from tests.lab.fixtures_buckets import Bucket
 from tests.lab.node import Node
 from tests.lab.parts import wait_until
 from tests.lab.scripted_s3 import ScriptedS3
-from tests.lab.trees import write_tree
+from tests.lab.trees import paths_under, write_tree
 
 MB = 1_000_000
 
@@ -127,11 +127,10 @@ class Admin(Node):
         """Bytes of all trees, finished or not, with each inode counted once."""
         sizes = {}
         for part in "trees", "work", "trash":
-            for folder, folders, files in os.walk(self.root / part):
-                for name in folders + files:
-                    with contextlib.suppress(FileNotFoundError):
-                        info = os.lstat(f"{folder}/{name}")
-                        sizes[info.st_ino] = info.st_blocks * 512
+            for path in paths_under(self.root / part):
+                with contextlib.suppress(FileNotFoundError):
+                    info = path.lstat()
+                    sizes[info.st_ino] = info.st_blocks * 512
         return sum(sizes.values())
 
 

@@ -2,6 +2,8 @@
 
 import json
 
+from tests.lab.trees import paths_under, text_of
+
 
 def places_holding(secret, node, *results):
     """Search finished commands' output, the daemon's replies, and every file under the root."""
@@ -12,6 +14,6 @@ def places_holding(secret, node, *results):
         status, reply = node.rest("GET", route)
         assert status == 200
         texts[route] = json.dumps(reply)
-    for path in node.root.rglob("*"):
-        texts[str(path)] = path.name + (path.read_text("latin-1") if path.is_file() else "")
+    for path in paths_under(node.root):
+        texts[str(path)] = path.name + text_of(path)
     return [place for place, text in texts.items() if secret in text]

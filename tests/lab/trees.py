@@ -1,5 +1,6 @@
 """Folders as dictionaries: relative path to bytes, and `None` for an empty folder."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -27,3 +28,16 @@ def read_tree(folder):
             path = os.path.join(parent, name)
             tree[os.path.relpath(path, folder)] = Path(path).read_bytes()
     return tree
+
+
+def paths_under(root):
+    """Unlike `rglob`, it passes over a folder that the daemon deletes meanwhile."""
+    return [Path(top, name) for top, folders, files in os.walk(root) for name in folders + files]
+
+
+def text_of(path):
+    """Empty for what is no file, or is gone."""
+    with contextlib.suppress(FileNotFoundError):
+        if path.is_file():
+            return path.read_text("latin-1")
+    return ""
