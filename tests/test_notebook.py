@@ -20,6 +20,16 @@ from tests.lab.trees import read_tree, write_tree
 
 NOTEBOOK = nbformat.read(Path(__file__).parents[1] / "examples/colab.ipynb", as_version=4)
 CELLS = {cell.id: cell.source for cell in NOTEBOOK.cells if cell.cell_type == "code"}
+INTERRUPT_THE_NEXT_DISPLAY = """
+publisher = get_ipython().display_pub
+
+def publish_and_interrupt(*arguments, **keywords):
+    del publisher.publish
+    publisher.publish(*arguments, **keywords)
+    raise KeyboardInterrupt
+
+publisher.publish = publish_and_interrupt
+"""
 
 
 class Colab:
@@ -150,6 +160,18 @@ def test_a_cell_that_is_cut_short_loses_nothing(colab, drive, mishap):
     assert (len(second.display_ids), second.displays[-1]) == (1, "")
     assert (colab.staged(), drive.counts["download"]) == (tree, 20)
     assert (packed(colab.my_drive / f"{mishap}-pack"), colab.node.daemon()) == (20, daemon)
+
+
+def test_an_interrupt_while_the_bar_first_appears_is_explained(new_colab, drive):
+    write_tree(new_colab.my_drive / "early", distinct(2))
+    go_on = threading.Event()
+    drive.on(proxy.call(lambda: go_on.wait(60)), when=is_download)
+    new_colab.set_up("early")
+    new_colab.kernel.run(INTERRUPT_THE_NEXT_DISPLAY)
+    output = new_colab.kernel.watch(new_colab.kernel.start(CELLS["stage"]))
+    go_on.set()
+    assert output.error["ename"] == "KeyboardInterrupt"
+    assert (len(output.display_ids), "run the cell again" in output.displays[-1]) == (1, True)
 
 
 def test_the_summary_shows_names_as_text(colab):

@@ -32,8 +32,9 @@ class CellBar:
         if self._handle:
             self._handle.update(bundle, raw=True)
         else:
-            display = importlib.import_module("IPython.display").display
-            self._handle = display(bundle, raw=True, display_id=True)
+            # Kept before anything shows, so that an interrupt cannot leave a bar behind.
+            self._handle = importlib.import_module("IPython.display").DisplayHandle()
+            self._handle.display(bundle, raw=True)
 
 
 def summary(staging: Staging, contents: str) -> str:
