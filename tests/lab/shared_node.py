@@ -30,8 +30,9 @@ def way_to_python(stash):
     for number, place in enumerate(sorted({Path(place).resolve() for place in places})):
         closed = [above for above in place.parents if not above.stat().st_mode & 0o001]
         if closed:
-            (stash / str(number)).mkdir(exist_ok=True)
-            there, aside, top = map(shlex.quote, map(str, (place, stash / str(number), closed[-1])))
+            spare = stash / f"way-to-python-{number}"  # The mount hides whatever else has the name.
+            spare.mkdir(exist_ok=True)
+            there, aside, top = map(shlex.quote, map(str, (place, spare, closed[-1])))
             binds.append(f"mount -n --bind {there} {aside}")
             covers[top] = f"mount -n -t tmpfs -o mode=755 cover {top}"
             returns.append(f"mkdir -p {there} && mount -n --bind {aside} {there}")
