@@ -129,6 +129,17 @@ def test_files_shuffles_by_its_seed(cache, bucket):
     )
     assert first == again != other
     assert sorted(first) == names != first
+    unshuffled = cache.run("files", path, "--seed", 0)
+    assert (unshuffled.returncode, unshuffled.stdout) == (2, "")
+    assert "--shuffle" in unshuffled.stderr
+
+
+def test_files_says_when_nothing_matches(cache, bucket):
+    path = cache.get(bucket.put_tree({"a.txt": b""}))["path"]
+    some, none = (cache.run("files", path, pattern) for pattern in ("*.txt", "*.TXT"))
+    assert (some.stdout, some.stderr) == ("a.txt\n", "")
+    assert (none.returncode, none.stdout) == (0, "")
+    assert "No file matches '*.TXT'" in none.stderr
 
 
 def test_b3sum_accepts_the_exported_manifest(cache, tmp_path):

@@ -66,6 +66,8 @@ def files(
     daemon: Daemon, target: str, pattern: tuple[str, ...], as_json: bool, b3sum: bool, **order: Any
 ) -> None:
     """List the files of TARGET: a source, an id or a staged path."""
+    if order["seed"] is not None and not order["shuffle"]:
+        raise invalid("--seed does nothing by itself.", "Add --shuffle.")
     listed = files_of(daemon, one_matching(daemon, target), pattern)
     if as_json:
         return print_json({"files": in_order(listed, **order)})
@@ -75,7 +77,10 @@ def files(
         lines = (export_line(file.path, file.blake3).removesuffix("\n") for file in listed)
     else:
         lines = (file.path for file in listed)
-    for line in in_order(lines, **order):
+    ordered = in_order(lines, **order)
+    if pattern and not ordered:
+        say(f"No file matches {shlex.join(pattern)}. Patterns are case-sensitive.")
+    for line in ordered:
         (print_text if sys.stdout.isatty() else print)(line)
     return None
 
