@@ -1,6 +1,7 @@
 """The REST API, as curl and other plain clients see it."""
 
 import json
+from hashlib import md5
 
 import pytest
 
@@ -168,7 +169,14 @@ def test_max_age_0_shares_no_listing_that_began_before_it(user, scripted_s3, gat
 
 @pytest.mark.parametrize("on_bad", ["skip", "keep"])
 def test_a_version_names_its_bad_files(user, tmp_path, on_bad):
-    source = write_tree(tmp_path / "source", {"a": b"1", "cut.png": b"\x89PNG\r\n\x1a\n"})
-    dataset = user.stage(source, "--on-bad", on_bad)["dataset"]
+    cut = b"\x89PNG\r\n\x1a\n"
+    tree = {"a": b"1", "cut.png": cut, "other": b"2", "twice.png": cut}
+    source = write_tree(tmp_path / "source", tree)
+    expected = tree | {"other": b"3", "twice.png": b"4"}
+    sums = tmp_path / "MD5SUMS"
+    sums.write_text("".join(f"{md5(data).hexdigest()}  {n}\n" for n, data in expected.items()))
+    dataset = user.stage(source, "--on-bad", on_bad, "--checksums", sums)["dataset"]
     (version,) = user.rest("GET", f"/v1/datasets/{dataset}")[1]["versions"]
-    assert [fault["path"] for fault in version["bad_files"]] == ["cut.png"]
+    reasons = sorted((fault["path"], fault["reason"]) for fault in version["bad_files"])
+    assert [path for path, _ in reasons] == ["cut.png", "other", "twice.png"]
+    assert reasons[1] == ("other", "does not match your checksum")

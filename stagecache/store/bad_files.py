@@ -11,16 +11,16 @@ from stagecache.files import RECORDS, Record
 from stagecache.model import Fault
 from stagecache.store.manifest import Tree
 
-_MOST = 100
+MOST_NAMED = 100
+MISMATCH = "does not match your checksum"
 
 
 def bad_files(tree: Tree) -> list[Fault]:
     has_kept = any(warning.code == "bad_kept" for warning in tree.header.warnings)
     records = _flawed(tree) if has_kept else iter(tree.header.rejected)
-    return [
-        Fault(record.path, record.flaw.reason if record.flaw else "does not match your checksum")
-        for record in islice(records, _MOST)
-    ]
+    reasons = {r.path: r.flaw.reason if r.flaw else MISMATCH for r in islice(records, MOST_NAMED)}
+    reasons |= dict.fromkeys(tree.header.kept_mismatches, MISMATCH)
+    return [Fault(*fault) for fault in islice(reasons.items(), MOST_NAMED)]
 
 
 def _flawed(tree: Tree) -> Iterator[Record]:

@@ -48,6 +48,7 @@ class Header(msgspec.Struct, kw_only=True):
     checksums_from: str | None
     archives: list[str]  # The names of their logs.
     rejected: list[Record] = []
+    kept_mismatches: list[str] = []  # The first few: no record shows what the user expected.
     listing: str | None = None  # For a shard, the digest of all that was split.
 
 

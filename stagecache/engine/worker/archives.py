@@ -27,6 +27,7 @@ from stagecache.engine.worker.user_checksums import UserChecksums
 from stagecache.files import Record, RemoteFile
 from stagecache.model import Notice
 from stagecache.sources.protocol import Page, changed
+from stagecache.store.bad_files import MISMATCH
 from stagecache.store.cost import Cost, blocks
 from stagecache.store.workspace import part_name
 
@@ -199,8 +200,7 @@ class Archives:
         if len(logs) < len(archive.logs):
             raise changed("the cache's own work folder")
         if not logs:
-            reason = "does not match your checksum"
-            return [ENTRIES.encode(Entry("checksum_mismatch", archive.path, None, reason))]
+            return [ENTRIES.encode(Entry("checksum_mismatch", archive.path, None, MISMATCH))]
         for first in (log.first for log in logs):
             if (first.kind, first.path) == ("bad_content", archive.path):
                 return [ENTRIES.encode(first)]

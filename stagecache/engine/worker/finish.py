@@ -20,6 +20,7 @@ from stagecache.errors import StagecacheError
 from stagecache.files import RECORDS, Problem, Record
 from stagecache.model import Notice, Verified
 from stagecache.store import sealing
+from stagecache.store.bad_files import MISMATCH, MOST_NAMED
 from stagecache.store.cost import Cost
 from stagecache.store.manifest import Header, RecordFile, Tree
 from stagecache.store.workspace import UNRECORDED
@@ -182,6 +183,8 @@ class Finish:
         selection.drop(record.path for record in skipped)
         draft = self._draft(selection.empty_folders(), bad, odd)
         draft.rejected = skipped
+        if on_bad == "keep":
+            draft.kept_mismatches = sorted(self._mismatched)[:MOST_NAMED]
         self._workspace.set_aside(skipped, keep=draft.archives)
         planner.make_folders()
         if skipped or selection.problems:
@@ -224,8 +227,7 @@ class Finish:
                     odd.append(problem)
         for record in mismatched:
             hint = "Upload them again, or correct the list."
-            reason = "does not match your checksum"
-            bad[record.path] = Problem(record.path, reason, "checksum_mismatch", hint)
+            bad[record.path] = Problem(record.path, MISMATCH, "checksum_mismatch", hint)
         planner = self._planner
         absent = self._checksums.absentees(planner.selection, planner.archives.volume_paths())
         return [*bad.values(), *absent], odd
