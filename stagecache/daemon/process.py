@@ -9,7 +9,6 @@ import importlib
 import json
 import logging
 import os
-import re
 import select
 import signal
 import socket
@@ -31,7 +30,7 @@ from stagecache.core.startup import allow_many_open_files, quick_imports, shed_i
 from stagecache.daemon.keys import Keys, save_if_there_is_room
 from stagecache.daemon.logs import Notifier, set_up_logging
 from stagecache.store.disk import Disk
-from stagecache.store.root import DATABASES, FORMAT, lock_root, open_root_to_users
+from stagecache.store.root import lock_root, open_root_to_users
 from stagecache.workers.fork_server import Started, fork_from_this_process
 
 log = logging.getLogger(__name__)
@@ -117,7 +116,6 @@ def serve(
     if reread:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
     os.umask(0o022)
-    _adopt_remains(root, disk)
     watch = _RootWatch(root, lock_root(root, disk))
     allow_many_open_files()
     set_up_logging(root / layout.LOG if on_ready else None, settings.log_format)
@@ -182,18 +180,6 @@ def _start_fork_server(settings: Settings) -> Started | None:
             importlib.import_module(name)
     kinds = Credentials.of_this_process(settings.remotes).kinds
     return fork_from_this_process("stagecache.pipeline.worker", kinds)
-
-
-def _adopt_remains(root: Path, disk: Disk) -> None:
-    """`rm -rf` leaves the trees that are mounted read-only, in a folder that is then no root.
-
-    A daemon that was at work meanwhile may have made a database anew.
-    """
-    with contextlib.suppress(OSError):
-        if {*os.listdir(root)} <= {layout.TREES, layout.WORK, layout.TRASH, *DATABASES}:
-            trees = os.listdir(root / layout.TREES)
-            if trees and all(re.fullmatch(r"[0-9a-f]{12}-[0-9a-f]{12}(-\d+)?", t) for t in trees):
-                disk.save(str(root / layout.MARKER), f"{FORMAT}\n".encode(), 0o644)
 
 
 def _listen_on_tcp(host: str, port: int) -> socket.socket:

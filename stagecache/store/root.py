@@ -6,6 +6,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import re
 import struct
 import sys
 from pathlib import Path
@@ -49,6 +50,7 @@ def lock_root(root: Path, disk: Disk) -> int:
             _ELSEWHERE,
         )
     try:
+        _adopt_remains(root, disk)
         _check_format(root)
         _make_durably(root, 0o700, disk)
         lock = _lock(root, disk)
@@ -76,6 +78,18 @@ def open_root_to_users(root: Path, disk: Disk) -> None:
 def open_trees_to_users(root: Path, disk: Disk) -> None:
     """Whoever knows a tree's path may try to enter it. Nobody may list them."""
     disk.chmod(str(root / TREES), 0o711)
+
+
+def _adopt_remains(root: Path, disk: Disk) -> None:
+    """`rm -rf` leaves the trees that are mounted read-only, in a folder that is then no root.
+
+    A daemon that was at work meanwhile may have made a database anew.
+    """
+    with contextlib.suppress(OSError):
+        if {*os.listdir(root)} <= {TREES, WORK, TRASH, *DATABASES}:
+            trees = os.listdir(root / TREES)
+            if trees and all(re.fullmatch(r"[0-9a-f]{12}-[0-9a-f]{12}(-\d+)?", t) for t in trees):
+                disk.save(str(root / layout.MARKER), f"{FORMAT}\n".encode(), 0o644)
 
 
 def _check_format(root: Path) -> None:
