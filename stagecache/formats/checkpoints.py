@@ -9,8 +9,6 @@ import json
 import os
 import pickletools
 import re
-import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Iterable
 from typing import IO, Any, NamedTuple
@@ -18,6 +16,8 @@ from typing import IO, Any, NamedTuple
 from stagecache.formats.arrays import check_hdf5, npy_length
 from stagecache.formats.checks import check_file
 from stagecache.formats.content import FileBytes, Flaw
+from stagecache.formats.members import BadArchive, Member, OneVolume
+from stagecache.formats.zip import ZipArchive
 
 # checkpoint-500/, ckpt-5.index, epoch=3-step=90.ckpt, global_step7/, and Orbax's plain 500/.
 _STEP = re.compile(
@@ -149,11 +149,10 @@ def damage(path: str, file: IO[bytes], full: bool = False) -> str | None:
     if head.startswith(b"\x80\2" + _LEGACY_TORCH) and _lacks_storages(file, size):
         return "its save was interrupted"
     # When an exception interrupts torch.save or numpy.savez, it still closes a sound zip.
-    with contextlib.suppress(zipfile.BadZipFile, ValueError, RuntimeError, EOFError, zlib.error):
-        if head.startswith(_ZIP):
-            with zipfile.ZipFile(file) as archive:
-                if _lacks_tensors(archive) or (is_zipped and _ends_in_a_cut_array(archive)):
-                    return "its save was interrupted"
+    with contextlib.suppress(BadArchive, ValueError):
+        members = _zip_members(file) if head.startswith(_ZIP) else []
+        if members and (_lacks_tensors(members) or (is_zipped and _is_a_cut_array(members[-1]))):
+            return "its save was interrupted"
     return None
 
 
@@ -226,7 +225,10 @@ def is_provably_whole(path: str, file: IO[bytes]) -> bool:
     """Few formats show that. Most can be given their full length before their content."""
     head = os.pread(file.fileno(), 4, 0)
     if head == _ZIP:
-        return zipfile.is_zipfile(file) and not damage("weights.pt", file, full=True)
+        try:
+            return bool(_zip_members(file)) and not damage("weights.pt", file, full=True)
+        except BadArchive:
+            return False
     if path.endswith(".json") and head.startswith((b"{", b"[")):
         try:
             json.loads(os.pread(file.fileno(), _LARGEST_PARSED, 0))
@@ -236,16 +238,22 @@ def is_provably_whole(path: str, file: IO[bytes]) -> bool:
     return False
 
 
-def _lacks_tensors(archive: zipfile.ZipFile) -> bool:
-    members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
+def _zip_members(file: IO[bytes]) -> list[Member]:
+    data = FileBytes(file.fileno(), os.fstat(file.fileno()).st_size)
+    # Only the names' ASCII parts matter, so any code page will do.
+    return [*ZipArchive(OneVolume(data, len(data)), True, None, "cp437").members()]
+
+
+def _lacks_tensors(archive: list[Member]) -> bool:
+    members = {each.name.partition("/")[2]: each for each in archive}
     if not (main := members.get("data.pkl")):
         others = (name for name in members if name not in ("version", "byteorder"))
         return "version" in members and all(name.startswith(".") for name in others)
-    if main.file_size > _LARGEST_PARSED:
+    if main.size > _LARGEST_PARSED:
         return False
     # A tensor is the tuple ("storage", type, key, device, length), and then BINPERSID.
     texts: list[object] = []
-    for operation, value, _ in pickletools.genops(archive.read(main)):
+    for operation, value, _ in pickletools.genops(b"".join(main.chunks())):
         if operation.name == "MARK":
             texts.clear()
         elif operation.name.endswith("BINUNICODE") and str(value).isdecimal():
@@ -279,9 +287,5 @@ def _lacks_storages(file: IO[bytes], size: int) -> bool:
     return size < start.tell() + sum(lengths.values())
 
 
-def _ends_in_a_cut_array(archive: zipfile.ZipFile) -> bool:
-    for last in archive.infolist()[-1:]:
-        if last.filename.endswith(".npy"):
-            with archive.open(last) as array:
-                return last.file_size < max(1, npy_length(array.read(1 << 16)))
-    return False
+def _is_a_cut_array(member: Member) -> bool:
+    return member.name.endswith(".npy") and member.size < max(1, npy_length(member.peek()))

@@ -28,7 +28,7 @@ from stagecache.formats.content import (
     Spent,
     cut_short,
 )
-from stagecache.formats.members import BadArchive, Reader, Unsupported, Volumes
+from stagecache.formats.members import BadArchive, OneVolume, Reader, Unsupported
 
 _Checker = Callable[[Data, bool], None]
 _Signatures = tuple[tuple[bytes, _Checker], ...]
@@ -192,16 +192,6 @@ def _expect_no_impostor(extension: str, head: bytes, data: Data, binary: bool) -
             raise Damaged("it is a web server's error reply, not the data", 0)
 
 
-class _OneVolume(Volumes):
-    """The first `size` bytes of the data."""
-
-    def __init__(self, data: Data, size: int) -> None:
-        self._data, self.starts, self.size = data, [0], size
-
-    def read(self, offset: int, count: int) -> bytes:
-        return self._data[offset : min(offset + count, self.size)] if offset >= 0 else b""
-
-
 class _SkippingReader(Reader):
     """It does not read what it skips."""
 
@@ -223,17 +213,17 @@ class _SkippingReader(Reader):
 
 
 def _has_zip_end(data: Data) -> bool:
-    return zip_directory.find_end_record(_OneVolume(data, len(data))) is not None
+    return zip_directory.find_end_record(OneVolume(data, len(data))) is not None
 
 
 def _check_zip(data: Data, full: bool) -> None:
     """The end record, the directory, and members' CRCs."""
-    volume = _OneVolume(data, len(data))
+    volume = OneVolume(data, len(data))
     try:
         directory = zip_directory.Directory(volume, may_have_prefix=True)
         # A cut just after a stored inner zip looks like two zips joined, but for the first's end.
         is_joined = directory.prefix and data[0:4] == zip_directory.LOCAL_MAGIC
-        if is_joined and not zip_directory.ends_exactly(_OneVolume(data, directory.prefix)):
+        if is_joined and not zip_directory.ends_exactly(OneVolume(data, directory.prefix)):
             raise cut_short("zip archive", len(data))
         reads = (full or len(data) <= _QUICK_CRC_SIZE) and not directory.is_wrapped
         contents, allowance = zip.Contents(volume), Allowance(len(data), full)

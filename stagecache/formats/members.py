@@ -11,6 +11,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from zlib_ng.zlib_ng import crc32
 
+from stagecache.formats.content import Data
+
 Kind = Literal["file", "folder", "symlink", "hardlink", "special"]
 
 LARGEST_CHUNK = 4 << 20
@@ -63,7 +65,7 @@ class Member(msgspec.Struct):
     def chunks(self) -> Iterator[bytes]:
         """A file's bytes: exactly one chunk up to 4 MiB, else several of at most that size.
 
-        Call it once, and before taking the next member.
+        Call it once and, except in a zip, before taking the next member.
         """
         return self._read(self, self._place) if self._read else iter(())
 
@@ -183,6 +185,16 @@ class Volumes:
         if self._open:
             os.close(self._open[1])
             self._open = None
+
+
+class OneVolume(Volumes):
+    """The first `size` bytes of the data."""
+
+    def __init__(self, data: Data, size: int) -> None:
+        self._data, self.starts, self.size, self._open = data, [0], size, None
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self._data[offset : min(offset + count, self.size)] if offset >= 0 else b""
 
 
 class BeforeTail(Exception):
