@@ -17,14 +17,23 @@ from stagecache.client.requests import signed_in_for
 from stagecache.client.staging import StageCall
 from stagecache.core.errors import StagecacheError, invalid, to_info
 from stagecache.core.model import Notice, Staging
-from stagecache.core.options import OPTIONS, PLACES, options_in, parse_options, suggest
-from stagecache.core.streams import MOST_KEPT, Index, Terms, Turn
-from stagecache.core.units import count, format_size, parse_size
+from stagecache.core.options import (
+    OPTIONS,
+    PLACES,
+    STREAM_OPTIONS,
+    StreamOptions,
+    options_in,
+    parse_options,
+    parse_values,
+    suggest,
+)
+from stagecache.core.streams import Index, Terms, Turn
+from stagecache.core.units import count, format_size
 
 _Sample = TypeVar("_Sample", Path, tuple[Path, ...])
 _Self = TypeVar("_Self", bound="Stream[Any]")
 _LARGEST = (1 << 63) - 1
-_OPTIONS = ["shuffle", "group", "window", "keep", *OPTIONS, *PLACES, "update_lock"]
+_OPTIONS = [*STREAM_OPTIONS, *OPTIONS, *PLACES, "update_lock"]
 # With these, the names are known only after unpacking, or the whole tree is proven or placed.
 _NEED_THE_WHOLE = (
     *options_in("archives"),
@@ -211,19 +220,18 @@ def stream(
     then valid only while `keep` more are taken. With `group`, an image and its label are one
     sample, and come as a tuple. The other options are those of `stage`.
     """
-    seed, keep = whole_number("seed", seed), whole_number("keep", keep, 0, MOST_KEPT)
     options = {name.replace("-", "_"): v for name, v in options.items() if v is not None}
     for name in options.keys() - {*_OPTIONS}:
         raise invalid(f"There is no option {name[:80]!r}.", suggest(name, _OPTIONS))
-    for name, value in ("shuffle", shuffle), ("group", group):
-        if value not in (True, False):
-            raise invalid(f"{name} cannot be {value!r:.80}.", "Give True or False.")
-    side_files = parse_options({"side_files": options.get("side_files")}).side_files
+    given = {"shuffle": shuffle, "group": group, "window": window, "keep": keep}
+    own = StreamOptions(**parse_values(given, STREAM_OPTIONS))
+    shared = parse_options({"seed": seed, "side_files": options.get("side_files")})
     if options.get("sample"):
-        options["seed"] = seed
-    elif not options.get("shard") and options.pop("side_files", None) and not group:
+        options["seed"] = shared.seed
+    elif not options.get("shard") and options.pop("side_files", None) and not own.group:
         raise invalid("side_files are set apart only from grouped samples.", "Add group=True.")
-    terms = Terms(seed if shuffle else None, bool(group), side_files, _size(window), keep)
+    order = shared.seed if own.shuffle else None
+    terms = Terms(order, own.group, shared.side_files, own.window, own.keep)
     declared = declare_one(source)
     for option, value in options.items():
         if option not in (*PLACES, "update_lock"):
@@ -310,10 +318,3 @@ def whole_number(name: str, value: Any, least: int = 0, most: int = _LARGEST) ->
         pass
     limit = f"from {least}" + f" to {most:,}" * (most < _LARGEST)
     raise invalid(f"{name} cannot be {value!r:.80}.", f"Give a whole number {limit}.")
-
-
-def _size(window: object) -> int | None:
-    try:
-        return None if window is None else whole_number("window", parse_size(window), 1)
-    except ValueError as expected:
-        raise invalid(f"window cannot be {window!r:.80}.", f"Give {expected}.") from None

@@ -1,17 +1,19 @@
-"""The options of stagings and outputs, as the CLI, Python, REST and TOML files all read them.
+"""The options of stagings, streams and outputs, as the CLI, Python, REST and TOML files read them.
 
-A new option is a field of `Options` or `OutputOptions`, and for type checkers to see a keyword of
-`stagecache.stage` or `stagecache.output`.
+A new option is a field of `Options`, `StreamOptions` or `OutputOptions`, and for type checkers to
+see a keyword of `stagecache.stage`, `stream` or `output`.
 """
 
 from __future__ import annotations
 
 import codecs
+import contextlib
+import operator
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from msgspec import Meta
 
@@ -23,6 +25,7 @@ from stagecache.core.units import parse_duration, parse_size
 MOST_PATTERNS = 1000
 LONGEST_PATTERN = 1024
 MOST_WILDCARDS = 10_000
+MOST_KEPT = 65_536
 # These write, so only a client takes them.
 PLACES = ("link", "lock", "copy_to", "writable", "pack")
 # Without "v1-" it takes four digits, so that "2" is not mistaken for the start of a hash.
@@ -31,7 +34,7 @@ CHECKS = ("none", "quick", "full")
 
 
 # "filter" and "archives" options choose files. With "check" ones, they say what a mirror keeps.
-Group = Literal["filter", "archives", "check", "freshness", "lease", "mirror", "output"]
+Group = Literal["filter", "archives", "check", "freshness", "lease", "mirror", "stream", "output"]
 
 
 @dataclass(frozen=True)
@@ -155,11 +158,22 @@ def _sample(value: object) -> str:
     raise ValueError("a percentage up to 100%, such as 1%, or a number of samples, such as 500")
 
 
-def _seed(value: object) -> int:
-    text = str(value).strip() if isinstance(value, (str, int)) else ""
-    if not re.fullmatch("[0-9]{1,19}", text) or int(text) >> 63:
-        raise ValueError("a whole number from 0, such as 7")
-    return int(text)
+def _whole(most: int, expected: str) -> Kind:
+    def parse(value: object) -> int:
+        with contextlib.suppress(TypeError):  # NumPy's and PyTorch's integers count too.
+            value = value if isinstance(value, bool) else operator.index(cast(int, value))
+        text = str(value).strip() if isinstance(value, (str, int)) else ""
+        if not re.fullmatch("[0-9]{1,19}", text) or int(text) > most:
+            raise ValueError(f"a whole number from 0{expected}")
+        return int(text)
+
+    return Kind(parse, {"type": ["integer", "string", "null"], "minimum": 0}, "N")
+
+
+def _window(value: object) -> int:
+    if not 0 < (size := parse_size(value)) < 1 << 63:
+        raise ValueError("a size above 0, such as 200GB")
+    return size
 
 
 def _version(value: object) -> str:
@@ -203,7 +217,9 @@ _PATHS = Kind(
     parse_file_list, {"anyOf": [{"type": "array", "items": {"type": "string"}}, _TEXT]}, "LIST"
 )
 _SAMPLE = Kind(_sample, {"type": ["string", "integer", "null"], "examples": ["1%", 500]}, "N|P%")
-_SEED = Kind(_seed, {"type": ["integer", "string", "null"], "minimum": 0}, "N")
+_SEED = _whole((1 << 63) - 1, ", such as 7")
+_KEEP = _whole(MOST_KEPT, f" to {MOST_KEPT:,}")
+_WINDOW = replace(_SIZE, parse=_window)
 
 
 def _option(default: Any, kind: Kind, group: Group, help: str) -> Any:
@@ -329,6 +345,16 @@ class Options:
 
 
 @dataclass(frozen=True)
+class StreamOptions:
+    """What a stream takes beyond a staging's options."""
+
+    shuffle: bool = _option(True, _SWITCH, "stream", "Give each epoch its own order, by the seed.")
+    group: bool = _option(False, _SWITCH, "stream", "Hand out a sample's files together.")
+    window: int | None = _option(None, _WINDOW, "stream", "The most disk space that it may take.")
+    keep: int = _option(2, _KEEP, "stream", "A path stays valid while this many more are taken.")
+
+
+@dataclass(frozen=True)
 class OutputOptions:
     dest: str  # It may hold a secret.
     restore: tuple[str, ...] = _option(
@@ -346,11 +372,11 @@ class OutputOptions:
     )
 
 
-def _table_of(options: type[Options | OutputOptions]) -> dict[str, Option]:
+def _table_of(options: type[Options | StreamOptions | OutputOptions]) -> dict[str, Option]:
     return {each.name: each.metadata["option"] for each in fields(options) if each.metadata}
 
 
-OPTIONS, OUTPUT_OPTIONS = _table_of(Options), _table_of(OutputOptions)
+OPTIONS, STREAM_OPTIONS, OUTPUT_OPTIONS = map(_table_of, (Options, StreamOptions, OutputOptions))
 
 
 def options_in(*groups: Group) -> dict[str, Option]:

@@ -16,10 +16,10 @@ from msgspec import Meta
 
 from stagecache.core.errors import StagecacheError
 from stagecache.core.model import Notice, StreamStatus
+from stagecache.core.options import MOST_KEPT
 
 # In a stream's folder. docs/format.md says what each holds.
 INDEX, SKIPPED, CURSORS = "index", "skipped", "cursors"
-MOST_KEPT = 65_536
 _Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 _Positive = Annotated[int, Meta(ge=1, le=(1 << 63) - 1)]
 _ROUNDS, _SHORTEST_SIDE = 8, 16  # Fewer, or a smaller grid, would favour some orders.
