@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from stagecache.core.errors import StagecacheError, cache_changed
 from stagecache.core.files import RECORDS, Problem, Record
+from stagecache.core.model import Notice
 from stagecache.core.options import CHECKS, Options
+from stagecache.core.units import count
 from stagecache.pipeline.group import WorkerGroup
 from stagecache.pipeline.job import JobSpec
 from stagecache.pipeline.plan import Plan
-from stagecache.pipeline.selection import refusal
+from stagecache.pipeline.selection import describe, refusal
 from stagecache.pipeline.space import TaskSpace
 from stagecache.pipeline.user_checksums import UserChecksums
 from stagecache.pipeline.verify import check_file, has_digest
@@ -24,6 +26,7 @@ from stagecache.store.workspace import UNRECORDED, Workspace
 
 _FILES_IN_A_TASK, _BYTES_IN_A_TASK = 500, 32 << 20
 _JOURNAL_BLOCK = 2 << 20
+_MOST_SKIPPED = 100_000
 
 
 @dataclass
@@ -137,6 +140,21 @@ def find_flaws(plan: Plan, checksums: UserChecksums, checked: Checked) -> Flaws:
         records={record.path: record for record in [*flawed, *mismatched]},
         mismatched=sorted(record.path for record in mismatched),
     )
+
+
+def apply_on_bad(bad: Sequence[Problem], on_bad: str, skipped_before: int = 0) -> bool:
+    """Whether these files stay. Raises if the job cannot go on with them, or without them."""
+    if bad and on_bad == "fail":
+        raise refusal(bad, ways="Or pass --on-bad skip or keep; what was fetched is kept.")
+    if on_bad == "skip" and (skipped := skipped_before + len(bad)) > _MOST_SKIPPED:
+        message = f"{skipped:,} files are bad, and --on-bad skip takes {_MOST_SKIPPED:,}."
+        raise StagecacheError("limit_exceeded", message, "Leave them out with --exclude.")
+    return on_bad == "keep"
+
+
+def notice_of(bad: Sequence[Problem], are_kept: bool) -> Notice:
+    code, done = ("bad_kept", "Kept") if are_kept else ("bad_skipped", "Skipped")
+    return Notice(code, f"{done} {count(len(bad), 'bad file')}: {describe(bad)}.")
 
 
 def problem_of(record: Record, level: str, matches: bool = True) -> Problem | None:

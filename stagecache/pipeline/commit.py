@@ -23,7 +23,7 @@ from stagecache.core.layout import DATA
 from stagecache.core.model import Notice, Verified
 from stagecache.core.units import count
 from stagecache.formats.arrangement import Arrangement
-from stagecache.pipeline.check import Flaws
+from stagecache.pipeline.check import Flaws, apply_on_bad, notice_of
 from stagecache.pipeline.group import WorkerGroup
 from stagecache.pipeline.job import ShardFacts, Unchanged
 from stagecache.pipeline.plan import Plan
@@ -43,7 +43,6 @@ from stagecache.store.manifest import (
 )
 from stagecache.store.workspace import UNRECORDED, Workspace
 
-MOST_SKIPPED = 100_000
 _ALARMING_LOSS = 0.2
 # Warnings that come from the files rather than from the listing.
 _OF_CONTENT = (
@@ -233,14 +232,8 @@ def unchanged(plan: Plan) -> Unchanged:
 
 
 def _to_skip(flaws: Flaws, on_bad: str, files: int) -> list[Record]:
-    if flaws.bad and on_bad == "fail":
-        ways = "Or pass --on-bad skip or keep; that fetches nothing again."
-        raise refusal(flaws.bad, ways=ways)
     present = (flaws.records[p.path] for p in flaws.bad if p.path in flaws.records)
-    skipped = [*present] if on_bad == "skip" else []
-    if len(skipped) > MOST_SKIPPED:
-        message = f"{len(skipped):,} files are bad, and --on-bad skip takes {MOST_SKIPPED:,}."
-        raise StagecacheError("limit_exceeded", message, "Leave them out with --exclude.")
+    skipped = [] if apply_on_bad(flaws.bad, on_bad) else [*present]
     if len(skipped) == files:
         raise refusal(flaws.bad, ways=NOTHING_ELSE)
     return skipped
@@ -256,10 +249,8 @@ def _warnings(
         warnings = selection.warnings(empty_folders)
         if not selection.differs_from_source:
             warnings += _of_loss(job.base, len(selection.files))
-    if bad := flaws.bad:
-        done = "Skipped" if job.options.on_bad == "skip" else "Kept"
-        message = f"{done} {count(len(bad), 'bad file')}: {describe(bad)}."
-        warnings.append(Notice(f"bad_{done.lower()}", message))
+    if flaws.bad:
+        warnings.append(notice_of(flaws.bad, job.options.on_bad == "keep"))
     if odd := flaws.odd:
         message = f"{count(len(odd), 'file')} odd, but not provably damaged: {describe(odd)}."
         warnings.append(Notice("oddities", message))

@@ -8,6 +8,7 @@ import os
 import struct
 from array import array
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from itertools import compress
 
 from stagecache.core.errors import StagecacheError, cache_changed
@@ -15,11 +16,18 @@ from stagecache.core.files import REMOTE_FILES, Problem, Record, RemoteFile
 from stagecache.core.model import Notice
 from stagecache.core.streams import INDEX, SKIPPED, Index, Terms, encode_index
 from stagecache.formats.samples import SampleFinder
-from stagecache.pipeline.check import check_record, is_unproven, needs_check, problem_of
+from stagecache.pipeline.check import (
+    apply_on_bad,
+    check_record,
+    is_unproven,
+    needs_check,
+    notice_of,
+    problem_of,
+)
 from stagecache.pipeline.job import JobSpec, StreamSpec
 from stagecache.pipeline.lock_contents import HASH_DIGITS
 from stagecache.pipeline.restore import Restore
-from stagecache.pipeline.selection import describe, refusal
+from stagecache.pipeline.selection import refusal
 from stagecache.pipeline.user_checksums import UserChecksums
 from stagecache.store.manifest import BrokenManifest, Tree, blocks, read_records
 from stagecache.store.workspace import JournalTail
@@ -95,7 +103,7 @@ class SampleFiles:
         self.sizes = array("Q", bytes(8 * len(self.names)))  # On disk.
         self.skipped: set[int] = set()  # Samples with a bad file.
         self.again: list[RemoteFile] = []  # To be fetched a second time. The caller empties it.
-        self.on_the_way = 0
+        self.on_the_way = self._bad = 0
         self.notices: list[Notice] = []
         self._lines, self._line_starts = bytearray(), array("Q", self.sizes)
         self._unchecked: dict[int, Record] = {}
@@ -217,14 +225,14 @@ class SampleFiles:
         on_bad = self._options.on_bad
         if problem.code == "source_changed":
             raise _changed(problem.path)
-        if on_bad == "fail" and problem.code:
+        if on_bad == "fail" and problem.code and not is_there:
             raise refusal([problem])
-        is_kept = is_there and on_bad == "keep"
+        is_kept = is_there and apply_on_bad([problem], on_bad, self._bad)
+        self._bad += is_there
         if self._restore and not is_kept:  # Another sample in its place is not what was locked.
             raise self._restore.gone([problem])
         if len(self.notices) < _MOST_NOTICES:
-            code, done = ("bad_kept", "Kept") if is_kept else ("bad_skipped", "Skipped")
-            notice = Notice(code, f"{done} the bad file {describe([problem])}.", problem.path)
+            notice = replace(notice_of([problem], is_kept), path=problem.path)
             self.notices += [notice] * (notice not in self.notices)
         self.states[number] = SOUND if is_kept else BAD
         if not is_kept and (sample := self.sample_of[number]) < self.samples:
