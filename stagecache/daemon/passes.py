@@ -20,7 +20,7 @@ from stagecache.daemon.lookup import Lookup
 from stagecache.daemon.resources import Request, Resources, Tally
 from stagecache.daemon.scheduler import Kind, Ticket, kind_of_transfer
 from stagecache.daemon.space_ledger import Reservation
-from stagecache.daemon.transfer import Transfer
+from stagecache.daemon.transfer import Transfer, job_for
 from stagecache.pipeline.job import (
     JobSpec,
     NeedsStaging,
@@ -282,57 +282,22 @@ class Passes:
         self._resources.space.abandon(job.key, None)
 
     def _job(self, repair: Tree | None, learnt: _Learnt, dry_run: bool) -> JobSpec:
-        request, resources, store = self._request, self._resources, self._store
-        fields = self.lookup.job_fields(repair)
-        if learnt.mounts is not None:
-            fields["mounts"] = learnt.mounts
-        cluster = None if repair else request.cluster
-        listed = repair.validated if repair else cluster.listed if cluster else time.time()
-        stream = None if repair else request.stream
-        listed = stream.listed if stream else listed
-        if stream and stream.skips_cache:
-            fields |= {"base": None, "siblings": []}
-        leftovers = (k for k in store.workspace_keys() if self.lookup.owns_workspace(k))
-        return JobSpec(
-            **fields,
-            options=request.options,
-            settings=resources.settings,
-            workers=resources.pool.size,
-            workspace=store.workspace(fields["key"]),
-            leftovers=[store.workspace(key) for key in leftovers if key != fields["key"]],
-            listed=listed,
-            sequence=repair.header.sequence if repair else self._sequence(fields["dataset"]),
-            repair=repair is not None,
-            is_locked=bool(request.lock and request.options.version and not repair),
-            is_pack=learnt.is_pack,
-            pack=request.pack,
-            cluster=cluster,
-            stream=stream,
-            # No read-only mount covers the files that a stream hands out before its end.
-            exposed=request.caller.writes_trees or (stream is not None and not request.caller.uid),
+        job = job_for(self._request, self._resources, self.lookup, repair)
+        return replace(
+            job,
             dry_run=dry_run,
-            metered=self.ticket.is_mirror or resources.scheduler.bandwidth_limit is not None,
+            metered=job.metered or self.ticket.is_mirror,
+            settled=self._settled,
             is_first_contact=learnt.mounts is None,
+            mounts=job.mounts if learnt.mounts is None else learnt.mounts,
+            is_pack=learnt.is_pack,
             clashes=learnt.clashes,
             suspects=learnt.suspects,
             misdescribed=learnt.misdescribed,
-            settled=self._settled,
         )
-
-    def _sequence(self, dataset: str) -> int:
-        """A new listing comes after all others. A cluster's or a stream's may be older."""
-        fixed = self._request.cluster or self._request.stream
-        for latest in self._store.versions(dataset)[:1]:
-            is_older = fixed and fixed.listed < latest.validated <= time.time()
-            return latest.header.sequence + (not is_older)
-        return 1
 
     def _has_saved_listing(self) -> bool:
         return self._request.stream is not None and self._request.stream.folder.has(INDEX)
-
-    def spec(self) -> JobSpec:
-        """For a stream's window. Its source has answered before."""
-        return replace(self._job(None, _Learnt("large"), False), is_first_contact=False)
 
     def _is_replaced(self, repair: Tree | None) -> bool:
         """Whether it was evicted, or another job has put its repaired twin beside it."""

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 from stagecache.config.settings import Settings
 from stagecache.config.values import Quota
-from stagecache.core.errors import StagecacheError
 from stagecache.core.tasks import wait_at_most
 from stagecache.core.units import format_size
 from stagecache.daemon.eviction import (
@@ -41,7 +40,7 @@ class Space:
         self.ledger = SpaceLedger(store, settings)
         self.trash = self.ledger.trash
         self.evictions = 0
-        self.user_refusal: Callable[[Reservation], Awaitable[StagecacheError | None]] | None = None
+        self.user_refusal: Callable[[Reservation], Awaitable[NoRoom | None]] | None = None
         self.evict_output: Callable[[str], None] | None = None
         # Those whose processes have just ended, without a word.
         self.end_unread_streams: Callable[[], Awaitable[None]] | None = None
@@ -96,11 +95,11 @@ class Space:
                         continue
                     if not self._windows_can_give(choice.lacking, reservation):
                         reservation.leaving = True
-                        return NoRoom(self._no_space(grown, choice, listing))
+                        return self._no_room(grown, choice, listing)
                     if not listing:
                         if await self._shrink_a_window(choice.lacking, reservation):
                             continue
-                        return NoRoom(self._no_space(grown, choice, listing))
+                        return self._no_room(grown, choice, listing)
                 if listing:
                     reservation.next_try = time.monotonic() + _SECONDS_BETWEEN_TRIES
                     return False
@@ -130,7 +129,7 @@ class Space:
         await self.ledger.measure_for(grown)
         choice = self._choose(grown)
         if choice.lacking and not self._windows_can_give(choice.lacking, reservation):
-            return NoRoom(self._no_space(grown, choice, False))
+            return self._no_room(grown, choice, False)
         return choice.victims
 
     def evict(self, tree: Tree) -> bool:
@@ -196,8 +195,7 @@ class Space:
         return are_all_gone
 
     async def _over_user_quota(self, reservation: Reservation) -> NoRoom | None:
-        refusal = await self.user_refusal(reservation) if self.user_refusal else None
-        return NoRoom(refusal) if refusal else None
+        return await self.user_refusal(reservation) if self.user_refusal else None
 
     async def _await_reports(self, reservation: Reservation) -> None:
         """What is written but not yet reported counts twice: on the disk, and as promised."""
@@ -253,9 +251,7 @@ class Space:
             lent,
         )
 
-    def _no_space(
-        self, reservation: Reservation, choice: Choice, still_listing: bool
-    ) -> StagecacheError:
+    def _no_room(self, reservation: Reservation, choice: Choice, still_listing: bool) -> NoRoom:
         ledger, others = self.ledger, self._others(reservation)
         outputs = [other for other in others if other.key.startswith(OF_AN_OUTPUT)]
         staged = [
@@ -277,4 +273,4 @@ class Space:
             size = format_size(reservation.mount_cache)
             error.message += f"\n  {size} more is needed for the Drive mount's own cache"
             error.hint += " A gdrive:// source does without the mount and its cache."
-        return error
+        return NoRoom(error, choice.lacking)

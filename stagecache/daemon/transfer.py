@@ -12,7 +12,7 @@ from stagecache.core.files import Fetched
 from stagecache.core.model import Notice, Progress, State, Waiting, moment
 from stagecache.daemon.locks import Lock
 from stagecache.daemon.lookup import Lookup
-from stagecache.daemon.resources import OnFeed, Resources, Tally
+from stagecache.daemon.resources import OnFeed, Request, Resources, Tally
 from stagecache.daemon.scheduler import Ticket, kind_of_transfer
 from stagecache.daemon.space_ledger import Reservation
 from stagecache.pipeline.job import Grant, JobSpec, NoRoom, Outcome, PlanTotals, helpers_among
@@ -21,6 +21,41 @@ from stagecache.store.manifest import Cost, Header, Tree
 from stagecache.store.versions import worth_a_look
 from stagecache.store.workspace import adopt
 from stagecache.workers.pool import JobWorkers
+
+
+def job_for(
+    request: Request, resources: Resources, lookup: Lookup, repair: Tree | None = None
+) -> JobSpec:
+    """The request's first pass, as the cache is now."""
+    store, fields = resources.store, lookup.job_fields(repair)
+    cluster, stream = (None, None) if repair else (request.cluster, request.stream)
+    if stream and stream.skips_cache:
+        fields |= {"base": None, "siblings": []}
+    earlier = stream or cluster  # Its listing stands in for a new one.
+    listed = repair.validated if repair else earlier.listed if earlier else time.time()
+    sequence = 1
+    for latest in store.versions(fields["dataset"])[:1]:
+        is_older = earlier and earlier.listed < latest.validated <= time.time()
+        sequence = latest.header.sequence + (not is_older)
+    leftovers = filter(lookup.owns_workspace, store.workspace_keys())
+    return JobSpec(
+        **fields,
+        options=request.options,
+        settings=resources.settings,
+        workers=resources.pool.size,
+        workspace=store.workspace(fields["key"]),
+        leftovers=[store.workspace(key) for key in leftovers if key != fields["key"]],
+        listed=listed,
+        sequence=repair.header.sequence if repair else sequence,
+        repair=repair is not None,
+        is_locked=bool(request.lock and request.options.version and not repair),
+        pack=request.pack,
+        cluster=cluster,
+        stream=stream,
+        # No read-only mount covers the files that a stream hands out before its end.
+        exposed=request.caller.writes_trees or (stream is not None and not request.caller.uid),
+        metered=resources.scheduler.bandwidth_limit is not None,
+    )
 
 
 class Transfer:

@@ -20,8 +20,9 @@ from stagecache.core.units import format_size
 from stagecache.daemon.space import Space
 from stagecache.daemon.space_ledger import Reservation
 from stagecache.daemon.tree_costs import CostByOwners, counted_once
+from stagecache.pipeline.job import NoRoom
 from stagecache.store.leases import Processes
-from stagecache.store.manifest import MOST_NAMED, Tree
+from stagecache.store.manifest import MOST_NAMED, Cost, Tree
 from stagecache.store.versions import VersionStore
 
 _MOST_HOLDINGS_SHOWN = 5
@@ -48,15 +49,15 @@ class UserQuota:
             if self._space.end_unread_streams:
                 await self._space.end_unread_streams()
             wanted = Reservation("", "", tree.header.source)
-            if refusal := await self._judge(caller.uid, wanted, tree):
-                raise refusal
+            if no_room := await self._judge(caller.uid, wanted, tree):
+                raise no_room.refusal
             self._handing.append((caller.uid, tree))
             try:
                 yield
             finally:
                 self._handing.remove((caller.uid, tree))
 
-    async def refusal(self, reservation: Reservation) -> OverUserQuota | None:
+    async def refusal(self, reservation: Reservation) -> NoRoom | None:
         if reservation.user is None or not self._applies_to(reservation.user):
             return None
         return await self._judge(reservation.user, reservation, None)
@@ -66,9 +67,7 @@ class UserQuota:
             return False
         return not _is_in(self._admin_group, uid, minute=time.monotonic() // 60)
 
-    async def _judge(
-        self, uid: int, wanted: Reservation, tree: Tree | None
-    ) -> OverUserQuota | None:
+    async def _judge(self, uid: int, wanted: Reservation, tree: Tree | None) -> NoRoom | None:
         disk = os.statvfs(self._store.root)
         quota = self._quota.of(disk.f_blocks * disk.f_frsize)
         for is_measured in (False, True):  # Counting each tree in full is mostly enough.
@@ -83,7 +82,8 @@ class UserQuota:
         holdings = [(sizes[t], t.header.source, why) for t, why in held.items()]
         holdings += [(_cost([], [r], None), r.source, [r.why]) for r in others]
         in_use = _cost([*held], others, shared)
-        return _refusal(uid, wanted.source, quota, in_use, used, sorted(holdings, reverse=True))
+        refusal = _refusal(uid, wanted.source, quota, in_use, used, sorted(holdings, reverse=True))
+        return NoRoom(refusal, Cost(used - quota))
 
     def _held_by(self, uid: int, replacing: str = "") -> dict[Tree, list[str]]:
         """With the reasons. A mirror's version does not stand in the way of its successor."""

@@ -13,11 +13,12 @@ from stagecache.core.files import Fetched
 from stagecache.core.model import StreamStatus
 from stagecache.core.tasks import Tasks
 from stagecache.core.units import format_size
-from stagecache.daemon.passes import Passes
+from stagecache.daemon.lookup import Lookup
 from stagecache.daemon.resources import Request, Resources, Tally
+from stagecache.daemon.scheduler import Ticket
 from stagecache.daemon.space_ledger import Reservation
-from stagecache.daemon.transfer import Transfer
-from stagecache.pipeline.job import JobSpec, NoRoom, PlanTotals, WindowNeeds, WindowUse
+from stagecache.daemon.transfer import Transfer, job_for
+from stagecache.pipeline.job import NoRoom, PlanTotals, WindowNeeds, WindowUse
 from stagecache.store.manifest import Cost
 from stagecache.workers.channel import ChannelClosed
 from stagecache.workers.pool import JobWorkers
@@ -35,20 +36,26 @@ async def run_window(
     save: Callable[[], None],
 ) -> None:
     """Until it fails or is cancelled. The reservation stays, since consumers may hold files."""
-    passes, stream = Passes(request, resources, None), request.stream
-    assert stream
-    await passes.lookup.identify()
-    await passes.lookup.confirm()
-    workspace = stream.folder.window
-    job = replace(passes.spec(), workspace=workspace, leftovers=[], siblings=[], base=None)
+    assert request.stream
+    lookup, ticket = Lookup(request, resources), Ticket(request.caller.uid)
+    await lookup.identify()
+    await lookup.confirm()
+    workspace = request.stream.folder.window
+    job = replace(
+        job_for(request, resources, lookup),
+        workspace=workspace,
+        leftovers=[],
+        siblings=[],
+        base=None,
+        is_first_contact=False,
+    )
     if not workspace.exists():
         reservation.present += await resources.space.ledger.take_leftover(job.key, workspace.folder)
-    passes.tally = tally
     for _ in range(_MOST_LOST_WORKERS):
         with contextlib.suppress(ChannelClosed):
             async with JobWorkers(resources.pool, request.credentials) as workers:
-                window = _Window(job, resources, passes, workers, reservation, status, save)
-                await window.serve(request)
+                window = _Window(job, resources, ticket, workers, reservation, tally, lookup)
+                await window.serve(request, status, save)
     message = "The stream's worker processes keep dying."
     raise StagecacheError("internal", message, "Check that the node has memory to spare.", True)
 
@@ -56,21 +63,8 @@ async def run_window(
 class _Window(Transfer):
     """The `WindowDaemon` that the stream's workers call."""
 
-    def __init__(
-        self,
-        job: JobSpec,
-        resources: Resources,
-        passes: Passes,
-        workers: JobWorkers,
-        reservation: Reservation,
-        status: StreamStatus,
-        save: Callable[[], None],
-    ) -> None:
-        ticket, tally = passes.ticket, passes.tally
-        super().__init__(job, resources, ticket, workers, reservation, tally, passes.lookup)
+    async def serve(self, request: Request, status: StreamStatus, save: Callable[[], None]) -> None:
         self._status, self._save, self._adding = status, save, asyncio.Lock()
-
-    async def serve(self, request: Request) -> None:
         channel = self._workers.coordinator.channel
         channel.target, self._lock, self._on_feed = self, request.lock, request.on_feed
         await channel.call("open_window", self._job)
@@ -121,7 +115,7 @@ class _Window(Transfer):
             self._reservation.leaving = False
             if size == needs.least or not tries_left:
                 raise no_room.refusal
-            size = max(needs.least, self._room_after(no_room.refusal, size))
+            size = max(needs.least, self._room_after(no_room, size))
         return size
 
     async def _reserve(self, size: int) -> NoRoom | None:
@@ -135,13 +129,13 @@ class _Window(Transfer):
         self._status.window_bytes = size
         self._save()
 
-    def _room_after(self, refusal: StagecacheError, size: int) -> int:
+    def _room_after(self, no_room: NoRoom, size: int) -> int:
         """Most of what is free, and an equal part of what other windows can give."""
-        lacking, inodes = refusal.details[0], self._totals_for(size).missing.inodes
-        room = size - lacking["lacking_bytes"]
-        if lacking["lacking_inodes"]:
-            room = min(room, size * (1 - lacking["lacking_inodes"] / inodes))
-        elif not isinstance(refusal, OverUserQuota):
+        lacking, inodes = no_room.lacking, self._totals_for(size).missing.inodes
+        room: float = size - lacking.bytes
+        if lacking.inodes:
+            room = min(room, size * (1 - lacking.inodes / inodes))
+        elif not isinstance(no_room.refusal, OverUserQuota):
             others = self._space.windows_beside(self._reservation)
             room += sum(other.surplus for other in others) / (len(others) + 1)
         return int(room * _SHARE_OF_THE_ROOM)

@@ -237,6 +237,7 @@ class NoRoom:
     """The data does not fit. A stream can still pass it through a window."""
 
     refusal: StagecacheError  # The job's failure, if there is no such way.
+    lacking: Cost
 
 
 @dataclass

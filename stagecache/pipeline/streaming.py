@@ -55,11 +55,11 @@ class Streaming:
 
     def exceeds_its_window(self) -> NoRoom | None:
         totals, window = self._plan.totals, self._stream.terms.window
-        if not window or (totals.present + totals.missing).bytes <= window:
+        if not window or (excess := (totals.present + totals.missing).bytes - window) <= 0:
             return None
         source = self._plan.job.location.name
         message = f"{source} is larger than its window of {format_size(window)}."
-        return NoRoom(StagecacheError("no_space", message, "Open the stream again."))
+        return NoRoom(StagecacheError("no_space", message, "Open the stream again."), Cost(excess))
 
     def add(self, ranges: list[KeyRange]) -> None:
         """They wait for `fetch`, which takes them in the consumers' order."""
