@@ -240,8 +240,9 @@ def is_provably_whole(path: str, file: IO[bytes]) -> bool:
 
 def _zip_members(file: IO[bytes]) -> list[Member]:
     data = FileBytes(file.fileno(), os.fstat(file.fileno()).st_size)
-    # Only the names' ASCII parts matter, so any code page will do.
-    return [*ZipArchive(OneVolume(data, len(data)), True, None, "cp437").members()]
+    # Only the names' ASCII parts matter, so any code page will do. PyTorch can leave out CRCs.
+    archive = ZipArchive(OneVolume(data, len(data)), True, None, "cp437", needs_crcs=False)
+    return [*archive.members()]
 
 
 def _lacks_tensors(archive: list[Member]) -> bool:

@@ -105,12 +105,17 @@ def _size_has_wrapped(packed: int, size: int, method: int) -> bool:
 
 class ZipArchive(Archive):
     def __init__(
-        self, volumes: Volumes, may_have_prefix: bool, only: Slice | None, code_page: str = ""
+        self,
+        volumes: Volumes,
+        may_have_prefix: bool,
+        only: Slice | None,
+        code_page: str = "",
+        needs_crcs: bool = True,
     ) -> None:
         self._code_page = only.code_page if only else code_page
         self._volumes = volumes
         self._directory = Directory(volumes, may_have_prefix)
-        self._contents = Contents(volumes)
+        self._contents = Contents(volumes, needs_crcs)
         self._marks: list[_Mark] = []
         self._true_sizes = only.true_sizes if only else {}
         if only is None:
@@ -213,8 +218,9 @@ class ZipArchive(Archive):
 class Contents:
     """The members' own headers and data."""
 
-    def __init__(self, volumes: Volumes) -> None:
-        self._volumes = volumes
+    def __init__(self, volumes: Volumes, needs_crcs: bool = True) -> None:
+        """Unless it `needs_crcs`, a CRC of zero stands for none."""
+        self._volumes, self._needs_crcs = volumes, needs_crcs
         self._window = b""
         self._window_start = 0
 
@@ -254,13 +260,14 @@ class Contents:
                     data = zlib_ng.decompress(data, -15, size + 1)
                 except zlib_ng.error as error:  # type: ignore[misc]
                     raise BadArchive(f"{member.name} is damaged: {error}", offset) from error
-            if len(data) != size or zlib_ng.crc32(data) != crc:
+            if len(data) != size or (zlib_ng.crc32(data) != crc and (crc or self._needs_crcs)):
                 raise BadArchive(f"{member.name} fails its CRC check", offset)
             return iter((data,))
         return self._read_large(member, entry)
 
     def _read_large(self, member: Member, entry: Entry) -> Stream:
-        offset, packed, size, _, method, crc = entry[:6]
+        offset, packed, size, _, method = entry[:5]
+        crc = entry[5] if entry[5] or self._needs_crcs else None
         # LZMA need not mark its end, so asking it for more could yield noise.
         limit = member.size + (method != _LZMA)
         reader = Reader(self.unpacked(member.name, entry, limit))

@@ -27,6 +27,13 @@ def zipped(members):
     return buffer.getvalue()
 
 
+def without_crcs(archive):
+    """As after `torch.serialization.set_crc32_options(False)`."""
+    for member in zipfile.ZipFile(io.BytesIO(archive)).infolist():
+        archive = archive.replace(member.CRC.to_bytes(4, "little"), bytes(4))
+    return archive
+
+
 def array_bytes():
     numpy.save(buffer := io.BytesIO(), numpy.arange(99))
     return buffer.getvalue()
@@ -116,6 +123,7 @@ def test_an_interrupted_save_is_known_by_its_content_if_the_job_lives_on(here, d
     numpy.save(objects := io.BytesIO(), {"weights": GOOD})
     saves = {  # Whole, and cut.
         "checkpoint.tar": (zipped(torch | {"a/data/0": GOOD}), zipped(torch)),
+        "no crcs.pt": (*map(without_crcs, (zipped(torch | {"a/data/0": GOOD}), zipped(torch))),),
         "legacy.pt": (legacy_torch(), legacy_torch()[:-50]),
         "model.sav": (arrays, arrays[:-9]),
         "ends in a dot.pkl": (arrays, arrays[: arrays.index(b"..") + 99_999]),
