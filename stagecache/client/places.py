@@ -9,12 +9,13 @@ import re
 from pathlib import Path
 
 from stagecache.core.errors import StagecacheError, invalid
+from stagecache.core.layout import TREE_NAME
 from stagecache.core.locations import Location, absolute_path
 from stagecache.core.mounts import Mount, is_within, mount_of, read_mounts
 from stagecache.core.units import format_size
 
 _OUR_TARGET = re.compile(
-    r".*/((trees|views/\d+)/[0-9a-f]{12}-[0-9a-f]{12}(-\d+)?(/mount)?/data"
+    rf".*/((trees|views/\d+)/{TREE_NAME}(/mount)?/data"
     r"|v1-[0-9a-f]{16}(@\w+)?(-\d+)?)(/[^/]+)?"
 )
 # pathlib.Path("s3://b") drops a slash, and fsspec chains protocols with "::".

@@ -38,6 +38,7 @@ from stagecache.client.places import (
 from stagecache.client.progress import PackAdvice, ProgressDisplay, combined, say
 from stagecache.client.requests import POLL_SECONDS, Submission, follow, signed_in_for
 from stagecache.core.errors import StagecacheError, from_info, invalid
+from stagecache.core.layout import TREE_NAME
 from stagecache.core.locations import parse_location
 from stagecache.core.model import ENDED, Notice, Plan, Staging
 from stagecache.core.options import parse_options
@@ -294,7 +295,7 @@ class _InputCall:
     def complete_pack(self) -> None:
         staging, given = self.result.staging, self._input
         path = staging.path or ""
-        tree = re.search(rf"/({staging.dataset}-[0-9a-f]+(?:-\d+)?)/data(?:/|$)", path)
+        tree = re.search(rf"/(?={staging.dataset})({TREE_NAME})/data(?:/|$)", path)
         self.result.tree = tree[1] if tree else staging.dataset or ""
         is_used_here = self._for_job or given.link or given.copy_to or given.writable
         if is_used_here and not os.path.exists(path):

@@ -27,8 +27,10 @@ STOP_REFUSED = (
 TREES, WORK, TRASH, KEPT = "trees", "work", "trash", "kept"
 STREAMS = "streams"
 VIEWS, OUTPUTS = "views", "outputs"
+_VERSION_ID = "[0-9a-f]{12}-[0-9a-f]{12}"  # It begins with its dataset's id.
+TREE_NAME = rf"{_VERSION_ID}(?:-\d+)?"
 # Of a folder in views/UID. It begins with the id of the version that it shows.
-VIEW_NAME = r"([0-9a-f]{12}-[0-9a-f]{12})(-\d{1,9})?(\.removing)?"
+VIEW_NAME = rf"({_VERSION_ID})(-\d{{1,9}})?(\.removing)?"
 CLAIMS = ".stagecache-claims"  # In a folder of copies or views.
 DATA = "data"  # In a tree's folder: the staged path.
 MARKER = "stagecache-format"

@@ -88,7 +88,7 @@ def _adopt_remains(root: Path, disk: Disk) -> None:
     with contextlib.suppress(OSError):
         if {*os.listdir(root)} <= {TREES, WORK, TRASH, *DATABASES}:
             trees = os.listdir(root / TREES)
-            if trees and all(re.fullmatch(r"[0-9a-f]{12}-[0-9a-f]{12}(-\d+)?", t) for t in trees):
+            if trees and all(re.fullmatch(layout.TREE_NAME, tree) for tree in trees):
                 disk.save(str(root / layout.MARKER), f"{FORMAT}\n".encode(), 0o644)
 
 

@@ -20,7 +20,7 @@ from stagecache.auth.policy import AllowList
 from stagecache.core.errors import StagecacheError, cache_changed
 from stagecache.core.hub_links import HubAddress
 from stagecache.core.identity import ID_LENGTH
-from stagecache.core.layout import TRASH, TREES, WORK
+from stagecache.core.layout import TRASH, TREE_NAME, TREES, WORK
 from stagecache.core.model import Lease, moment
 from stagecache.store.databases import Catalog
 from stagecache.store.disk import Disk
@@ -38,9 +38,9 @@ _ALWAYS_WORTH_A_LOOK = 100_000  # Files.
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
 # Whatever else lies in these folders is someone else's.
 _OWN_NAMES = {
-    TREES: re.compile(r"[0-9a-f]{12}-[0-9a-f]{12}(-\d+)?"),
+    TREES: re.compile(TREE_NAME),
     WORK: re.compile("[0-9a-f]{24}"),
-    TRASH: re.compile(r"([0-9a-f]{12}-[0-9a-f]{12}(-\d+)?\.)?[0-9a-f]{16}"),
+    TRASH: re.compile(rf"({TREE_NAME}\.)?[0-9a-f]{{16}}"),
 }
 
 
