@@ -197,11 +197,10 @@ class Passes:
                 unused = self._store.workspace(os.urandom(8).hex())
                 job = replace(job, workspace=unused, leftovers=[], settled="")
             self._workers, self.listed_at_uptime, self.tally.state = workers, uptime, "listing"
-            transfer = Transfer(
-                job, self._resources, self.ticket, workers, reservation, self.tally, self.lookup
-            )
+            of_the_job = (self._request, self._resources, self.ticket)
+            transfer = Transfer(job, *of_the_job, workers, reservation, self.tally, self.lookup)
             try:
-                outcome = await transfer.run(self._request.lock, self._request.on_feed)
+                outcome = await transfer.run()
             finally:
                 learnt.mounts = transfer.totals.mounts if transfer.totals else learnt.mounts
                 if job.base:

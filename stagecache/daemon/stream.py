@@ -11,13 +11,14 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from stagecache.auth.callers import Caller, OverUserQuota
+from stagecache.auth.callers import Caller
 from stagecache.core.errors import OUTAGES, StagecacheError, explain, from_info, to_info
 from stagecache.core.files import Lines
 from stagecache.core.model import Notice, StreamStatus
 from stagecache.core.streams import INDEX, Opening, Take, Taken, Terms
 from stagecache.core.tasks import wait_at_most
 from stagecache.daemon.job import Job
+from stagecache.daemon.passes import Result
 from stagecache.daemon.resources import Request, Resources, Tally, explaining
 from stagecache.daemon.space_ledger import Reservation
 from stagecache.daemon.window import run_window
@@ -180,6 +181,9 @@ class Stream:
             if self.status.mode == "window":
                 return await self._pass_through(request)
             match outcome := await self._stage(request, spec):
+                case None:
+                    self._count_idle_space()
+                    self._opened()
                 case NoRoom() | NeedsStaging() if self.status.mode:  # Its consumers have begun.
                     self.fail(outcome.refusal)
                 case NoRoom():
@@ -191,16 +195,6 @@ class Stream:
             self.fail(explain(failure))
 
     async def _stage(self, request: Request, spec: StreamSpec) -> Unstreamed | None:
-        """A cached version that is more than its user may hold is no use, but the source is."""
-        try:
-            return await self._run_job(request, spec)
-        except OverUserQuota:
-            if self.status.mode or request.options.offline:
-                raise
-        spec = replace(spec, skips_cache=True)
-        return await self._run_job(replace(request, stream=spec), spec)
-
-    async def _run_job(self, request: Request, spec: StreamSpec) -> Unstreamed | None:
         """None once it is cached, and held."""
         resources, job = self._resources, Job(request, self._resources)
         self._tally, self._reservation.present = job.tally, self.folder.cost()
@@ -210,17 +204,25 @@ class Stream:
                 return result
             if result.stale and self.folder.has(INDEX):
                 raise StagecacheError(OUTAGES[0], result.warnings[-1].message, "Try again later.")
-            tree, caller, hold = result.tree, request.caller, request.options.hold
-            lease = await resources.leasing.lease(tree, caller, hold or _SHORT_LEASE)
-            if lease and not hold:  # By then each consumer has a lease of its own.
-                self._keep.callback(self._store.lease_files.release, lease)
-            of = (request.credentials, index_tree, spec, tree, bool(request.options.version))
-            self.status.samples = await resources.call(caller.uid, "query", *of)
-            self.saved.warnings = result.warnings
-            self._hold(tree)
-        self._count_idle_space()
-        self._opened()
-        return None
+            is_only_way = spec.skips_cache or self.status.mode or request.options.offline
+            if is_only_way or not await resources.user_quota.no_room_for(
+                result.tree, request.caller
+            ):
+                await self._serve_cached(result, request, spec)
+                return None
+        # A cached version that is more than its user may hold is no use, but the source is.
+        spec = replace(spec, skips_cache=True)
+        return await self._stage(replace(request, stream=spec), spec)
+
+    async def _serve_cached(self, result: Result, request: Request, spec: StreamSpec) -> None:
+        tree, caller, hold = result.tree, request.caller, request.options.hold
+        lease = await self._resources.leasing.lease(tree, caller, hold or _SHORT_LEASE)
+        if lease and not hold:  # By then each consumer has a lease of its own.
+            self._keep.callback(self._store.lease_files.release, lease)
+        of = (request.credentials, index_tree, spec, tree, bool(request.options.version))
+        self.status.samples = await self._resources.call(caller.uid, "query", *of)
+        self.saved.warnings = result.warnings
+        self._hold(tree)
 
     async def _pass_through(self, request: Request) -> None:
         resources = self._resources

@@ -5,14 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from stagecache.core.errors import StagecacheError
 from stagecache.core.files import Fetched
 from stagecache.core.model import Notice, Progress, State, Waiting, moment
-from stagecache.daemon.locks import Lock
 from stagecache.daemon.lookup import Lookup
-from stagecache.daemon.resources import OnFeed, Request, Resources, Tally
+from stagecache.daemon.resources import Request, Resources, Tally
 from stagecache.daemon.scheduler import Ticket, kind_of_transfer
 from stagecache.daemon.space_ledger import Reservation
 from stagecache.pipeline.job import Grant, JobSpec, NoRoom, Outcome, PlanTotals, helpers_among
@@ -58,43 +57,41 @@ def job_for(
     )
 
 
+@dataclass(eq=False)
 class Transfer:
     """The `Daemon` that the pass's workers call. It sees no file."""
 
-    def __init__(
-        self,
-        job: JobSpec,
-        resources: Resources,
-        ticket: Ticket,
-        workers: JobWorkers,
-        reservation: Reservation,
-        tally: Tally,
-        lookup: Lookup,
-    ) -> None:
-        self._job, self._ticket, self._workers = job, ticket, workers
-        self._reservation, self._tally, self._lookup = reservation, tally, lookup
+    _job: JobSpec
+    _request: Request
+    _resources: Resources
+    _ticket: Ticket
+    _workers: JobWorkers
+    _reservation: Reservation
+    _tally: Tally
+    _lookup: Lookup
+
+    def __post_init__(self) -> None:
+        resources = self._resources
         self._store, self._space = resources.store, resources.space
-        self._scheduler = resources.scheduler
+        self._scheduler, self._coordinator = resources.scheduler, self._workers.coordinator.channel
+        self._coordinator.target = self
         self.totals: PlanTotals | None = None
         self.damage: dict[str, Damage] = {}
         self._done, self._extracted = Fetched(), Fetched()
         self._extending, self._planned = asyncio.Lock(), asyncio.Event()
 
-    async def run(self, lock: Lock | None, on_feed: OnFeed | None) -> Outcome:
-        self._lock, self._on_feed = lock, on_feed
-        channel = self._workers.coordinator.channel
-        channel.target = self
+    async def run(self) -> Outcome:
         self._space.ledger.begin_pass(self._reservation)
-        outcome: Outcome = await channel.call("coordinate", self._job)
+        outcome: Outcome = await self._coordinator.call("coordinate", self._job)
         return outcome
 
     async def lock(self) -> bytearray:
-        assert self._lock
-        return self._lock.text
+        assert self._request.lock
+        return self._request.lock.text
 
     async def serving(self, samples: int, warnings: list[Notice]) -> None:
-        assert self._on_feed
-        self._on_feed(self._workers.coordinator.channel, samples, warnings)
+        assert self._request.on_feed
+        self._request.on_feed(self._coordinator, samples, warnings)
 
     async def add_helper(self) -> bool:
         if self._workers.helpers >= helpers_among(self._scheduler.workers_for(self._ticket)):

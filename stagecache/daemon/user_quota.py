@@ -42,14 +42,11 @@ class UserQuota:
     @contextlib.asynccontextmanager
     async def handing(self, tree: Tree, caller: Caller) -> AsyncIterator[None]:
         """Raises unless the caller has room for the tree, which counts until the block ends."""
-        if caller.admin or not self._applies_to(caller.uid) or tree in self._held_by(caller.uid):
+        if not self._would_add(tree, caller):
             yield
             return
         with self._store.using(tree):
-            if self._space.end_unread_streams:
-                await self._space.end_unread_streams()
-            wanted = Reservation("", "", tree.header.source)
-            if no_room := await self._judge(caller.uid, wanted, tree):
+            if no_room := await self.no_room_for(tree, caller):
                 raise no_room.refusal
             self._handing.append((caller.uid, tree))
             try:
@@ -57,10 +54,21 @@ class UserQuota:
             finally:
                 self._handing.remove((caller.uid, tree))
 
+    async def no_room_for(self, tree: Tree, caller: Caller) -> NoRoom | None:
+        if not self._would_add(tree, caller):
+            return None
+        if self._space.end_unread_streams:
+            await self._space.end_unread_streams()
+        return await self._judge(caller.uid, Reservation("", "", tree.header.source), tree)
+
     async def refusal(self, reservation: Reservation) -> NoRoom | None:
         if reservation.user is None or not self._applies_to(reservation.user):
             return None
         return await self._judge(reservation.user, reservation, None)
+
+    def _would_add(self, tree: Tree, caller: Caller) -> bool:
+        is_limited = not caller.admin and self._applies_to(caller.uid)
+        return is_limited and tree not in self._held_by(caller.uid)
 
     def _applies_to(self, uid: int) -> bool:
         if self._quota == Quota() or uid in (0, DAEMON.uid):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from stagecache.auth.callers import OverUserQuota
 from stagecache.core.errors import StagecacheError
@@ -54,37 +54,38 @@ async def run_window(
     for _ in range(_MOST_LOST_WORKERS):
         with contextlib.suppress(ChannelClosed):
             async with JobWorkers(resources.pool, request.credentials) as workers:
-                window = _Window(job, resources, ticket, workers, reservation, tally, lookup)
-                await window.serve(request, status, save)
+                of_a_transfer = (request, resources, ticket, workers, reservation, tally, lookup)
+                await _Window(job, *of_a_transfer, status, save).serve()
     message = "The stream's worker processes keep dying."
     raise StagecacheError("internal", message, "Check that the node has memory to spare.", True)
 
 
+@dataclass(eq=False)
 class _Window(Transfer):
     """The `WindowDaemon` that the stream's workers call."""
 
-    async def serve(self, request: Request, status: StreamStatus, save: Callable[[], None]) -> None:
-        self._status, self._save, self._adding = status, save, asyncio.Lock()
-        channel = self._workers.coordinator.channel
-        channel.target, self._lock, self._on_feed = self, request.lock, request.on_feed
-        await channel.call("open_window", self._job)
+    _status: StreamStatus
+    _save: Callable[[], None]
+    _adding: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def serve(self) -> None:
+        await self._coordinator.call("open_window", self._job)
         self._reservation.shrink = self._shrink
         try:
-            await Tasks(channel.call("feed_window"), self._keep_fetching()).join()
+            await Tasks(self._coordinator.call("feed_window"), self._keep_fetching()).join()
         finally:
             self._reservation.surplus, self._reservation.shrink = 0, None
 
     async def _shrink(self, by: int) -> None:
         with contextlib.suppress(ChannelClosed):
-            await self._workers.coordinator.channel.call("shrink_window", by)
+            await self._coordinator.call("shrink_window", by)
 
     async def _keep_fetching(self) -> None:
-        channel = self._workers.coordinator.channel
         while True:
-            await channel.call("wait_for_demand")
+            await self._coordinator.call("wait_for_demand")
             async with self._scheduler.running(self._ticket, "large"):
                 self._scheduler.may_fetch(self._ticket, "large")
-                await channel.call("fetch_round")
+                await self._coordinator.call("fetch_round")
                 async with self._adding:
                     self._workers.release_helpers()
 
