@@ -25,15 +25,14 @@ from stagecache.core.options import (
     options_in,
     parse_options,
     parse_values,
-    suggest,
+    parse_whole,
 )
 from stagecache.core.streams import Index, Terms, Turn
 from stagecache.core.units import count, format_size
 
 _Sample = TypeVar("_Sample", Path, tuple[Path, ...])
 _Self = TypeVar("_Self", bound="Stream[Any]")
-_LARGEST = (1 << 63) - 1
-_OPTIONS = [*STREAM_OPTIONS, *OPTIONS, *PLACES, "update_lock"]
+_OF_A_STAGING = [*OPTIONS, *PLACES, "update_lock"]
 # With these, the names are known only after unpacking, or the whole tree is proven or placed.
 _NEED_THE_WHOLE = (
     *options_in("archives"),
@@ -221,10 +220,11 @@ def stream(
     sample, and come as a tuple. The other options are those of `stage`.
     """
     options = {name.replace("-", "_"): v for name, v in options.items() if v is not None}
-    for name in options.keys() - {*_OPTIONS}:
-        raise invalid(f"There is no option {name[:80]!r}.", suggest(name, _OPTIONS))
-    given = {"shuffle": shuffle, "group": group, "window": window, "keep": keep}
-    own = StreamOptions(**parse_values(given, STREAM_OPTIONS))
+    given = {name: value for name, value in options.items() if name not in _OF_A_STAGING}
+    given |= {"shuffle": shuffle, "group": group, "window": window, "keep": keep}
+    own = StreamOptions(**parse_values(given, STREAM_OPTIONS, _OF_A_STAGING))
+    if seed is None:  # Other libraries then draw one, on which the ranks would not agree.
+        raise invalid("seed cannot be None.", "Give a whole number, or pass shuffle=False.")
     shared = parse_options({"seed": seed, "side_files": options.get("side_files")})
     if options.get("sample"):
         options["seed"] = shared.seed
@@ -309,12 +309,8 @@ def _stage_first(
         raise
 
 
-def whole_number(name: str, value: Any, least: int = 0, most: int = _LARGEST) -> int:
-    """NumPy's and PyTorch's integers count too."""
+def whole_number(name: str, value: object, *bounds: int) -> int:
     try:
-        if least <= (number := operator.index(value)) <= most:
-            return number
-    except TypeError:
-        pass
-    limit = f"from {least}" + f" to {most:,}" * (most < _LARGEST)
-    raise invalid(f"{name} cannot be {value!r:.80}.", f"Give a whole number {limit}.")
+        return parse_whole(value, *bounds)
+    except ValueError as expected:
+        raise invalid(f"{name} cannot be {value!r:.80}.", f"Give {expected}.") from None

@@ -26,6 +26,7 @@ MOST_PATTERNS = 1000
 LONGEST_PATTERN = 1024
 MOST_WILDCARDS = 10_000
 MOST_KEPT = 65_536
+_LARGEST = (1 << 63) - 1
 # These write, so only a client takes them.
 PLACES = ("link", "lock", "copy_to", "writable", "pack")
 # Without "v1-" it takes four digits, so that "2" is not mistaken for the start of a hash.
@@ -158,16 +159,18 @@ def _sample(value: object) -> str:
     raise ValueError("a percentage up to 100%, such as 1%, or a number of samples, such as 500")
 
 
-def _whole(most: int, expected: str) -> Kind:
-    def parse(value: object) -> int:
-        with contextlib.suppress(TypeError):  # NumPy's and PyTorch's integers count too.
-            value = value if isinstance(value, bool) else operator.index(cast(int, value))
-        text = str(value).strip() if isinstance(value, (str, int)) else ""
-        if not re.fullmatch("[0-9]{1,19}", text) or int(text) > most:
-            raise ValueError(f"a whole number from 0{expected}")
-        return int(text)
+def parse_whole(value: object, least: int = 0, most: int = _LARGEST) -> int:
+    with contextlib.suppress(TypeError):  # NumPy's and PyTorch's integers count too.
+        value = value if isinstance(value, bool) else operator.index(cast(int, value))
+    text = str(value).strip() if isinstance(value, (str, int)) else ""
+    if not re.fullmatch("[0-9]{1,19}", text) or not least <= int(text) <= most:
+        raise ValueError(f"a whole number from {least}" + f" to {most:,}" * (most < _LARGEST))
+    return int(text)
 
-    return Kind(parse, {"type": ["integer", "string", "null"], "minimum": 0}, "N")
+
+def _whole(most: int) -> Kind:
+    schema = {"type": ["integer", "string", "null"], "minimum": 0}
+    return Kind(lambda value: parse_whole(value, 0, most), schema, "N")
 
 
 def _window(value: object) -> int:
@@ -217,8 +220,8 @@ _PATHS = Kind(
     parse_file_list, {"anyOf": [{"type": "array", "items": {"type": "string"}}, _TEXT]}, "LIST"
 )
 _SAMPLE = Kind(_sample, {"type": ["string", "integer", "null"], "examples": ["1%", 500]}, "N|P%")
-_SEED = _whole((1 << 63) - 1, ", such as 7")
-_KEEP = _whole(MOST_KEPT, f" to {MOST_KEPT:,}")
+_SEED = _whole(_LARGEST)
+_KEEP = _whole(MOST_KEPT)
 _WINDOW = replace(_SIZE, parse=_window)
 
 

@@ -16,7 +16,7 @@ from msgspec import Meta
 
 from stagecache.core.errors import StagecacheError
 from stagecache.core.model import Notice, StreamStatus
-from stagecache.core.options import MOST_KEPT
+from stagecache.core.options import MOST_KEPT, StreamOptions
 
 # In a stream's folder. docs/format.md says what each holds.
 INDEX, SKIPPED, CURSORS = "index", "skipped", "cursors"
@@ -31,10 +31,10 @@ class Terms:
     """What a stream is asked for, beyond a staging's options."""
 
     seed: _Count | None = 0  # None for the listing's own order.
-    group: bool = False
+    group: bool = StreamOptions.group
     side_files: tuple[str, ...] = ()
     window: _Positive | None = None
-    keep: Annotated[int, Meta(ge=0, le=MOST_KEPT)] = 2
+    keep: Annotated[int, Meta(ge=0, le=MOST_KEPT)] = StreamOptions.keep
 
 
 @dataclass
