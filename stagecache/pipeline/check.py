@@ -17,7 +17,7 @@ from stagecache.core.units import count
 from stagecache.pipeline.group import WorkerGroup
 from stagecache.pipeline.job import JobSpec
 from stagecache.pipeline.plan import Plan
-from stagecache.pipeline.selection import describe, refusal
+from stagecache.pipeline.selection import Selection, describe, refusal
 from stagecache.pipeline.space import TaskSpace
 from stagecache.pipeline.user_checksums import UserChecksums
 from stagecache.pipeline.verify import check_file, has_digest
@@ -142,14 +142,24 @@ def find_flaws(plan: Plan, checksums: UserChecksums, checked: Checked) -> Flaws:
     )
 
 
-def apply_on_bad(bad: Sequence[Problem], on_bad: str, skipped_before: int = 0) -> bool:
-    """Whether these files stay. Raises if the job cannot go on with them, or without them."""
+def apply_on_bad(bad: Sequence[Problem], on_bad: str) -> bool:
+    """Whether these files stay. Raises if the job must fail for them."""
     if bad and on_bad == "fail":
         raise refusal(bad, ways="Or pass --on-bad skip or keep; what was fetched is kept.")
-    if on_bad == "skip" and (skipped := skipped_before + len(bad)) > _MOST_SKIPPED:
+    return on_bad == "keep"
+
+
+def expect_few_skipped(skipped: int) -> None:
+    """Of files that were fetched, since a manifest's header lists those."""
+    if skipped > _MOST_SKIPPED:
         message = f"{skipped:,} files are bad, and --on-bad skip takes {_MOST_SKIPPED:,}."
         raise StagecacheError("limit_exceeded", message, "Leave them out with --exclude.")
-    return on_bad == "keep"
+
+
+def judge_absentees(checksums: UserChecksums, selection: Selection, on_bad: str) -> list[Notice]:
+    """For a stream, which must know before it hands out a file."""
+    absent = checksums.absentees(selection)
+    return [notice_of(absent, apply_on_bad(absent, on_bad))] if absent else []
 
 
 def notice_of(bad: Sequence[Problem], are_kept: bool) -> Notice:

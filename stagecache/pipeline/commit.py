@@ -23,7 +23,7 @@ from stagecache.core.layout import DATA
 from stagecache.core.model import Notice, Verified
 from stagecache.core.units import count
 from stagecache.formats.arrangement import Arrangement
-from stagecache.pipeline.check import Flaws, apply_on_bad, notice_of
+from stagecache.pipeline.check import Flaws, apply_on_bad, expect_few_skipped, notice_of
 from stagecache.pipeline.group import WorkerGroup
 from stagecache.pipeline.job import ShardFacts, Unchanged
 from stagecache.pipeline.plan import Plan
@@ -234,6 +234,7 @@ def unchanged(plan: Plan) -> Unchanged:
 def _to_skip(flaws: Flaws, on_bad: str, files: int) -> list[Record]:
     present = (flaws.records[p.path] for p in flaws.bad if p.path in flaws.records)
     skipped = [] if apply_on_bad(flaws.bad, on_bad) else [*present]
+    expect_few_skipped(len(skipped))
     if len(skipped) == files:
         raise refusal(flaws.bad, ways=NOTHING_ELSE)
     return skipped
@@ -250,7 +251,7 @@ def _warnings(
         if not selection.differs_from_source:
             warnings += _of_loss(job.base, len(selection.files))
     if flaws.bad:
-        warnings.append(notice_of(flaws.bad, job.options.on_bad == "keep"))
+        warnings.append(notice_of(flaws.bad, apply_on_bad(flaws.bad, job.options.on_bad)))
     if odd := flaws.odd:
         message = f"{count(len(odd), 'file')} odd, but not provably damaged: {describe(odd)}."
         warnings.append(Notice("oddities", message))

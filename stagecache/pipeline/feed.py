@@ -44,6 +44,7 @@ class EpochCursor:
     weight: int = 0  # Of its samples that only pass through.
     remembered: tuple[int, int] = (0, 0)  # `first` and `granted`, as the next daemon knows them.
     stuck_since: float | None = None  # Its next sample has found no room.
+    waited: float = 0.0  # By its consumer, in all.
 
     @property
     def planned(self) -> int:
@@ -146,8 +147,9 @@ class Feed:
             return Taken()
         cursor.order = cursor.order or Order(asked.turn, self.files.samples)
         deadline = time.monotonic() + wait
-        while cursor.ready == asked.position and time.monotonic() < deadline:
-            await wait_at_most(deadline - time.monotonic(), self.stepped)
+        while cursor.ready == asked.position and (now := time.monotonic()) < deadline:
+            await wait_at_most(deadline - now, self.stepped)
+            cursor.waited += time.monotonic() - now
             if FEEDS.get(self.folder.path) is not self:
                 return Taken()
         stuck_for = time.monotonic() - (cursor.stuck_since or time.monotonic())

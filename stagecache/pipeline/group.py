@@ -87,6 +87,7 @@ class WorkerGroup:
         self._sign_ins = [self._sign_in_to(place) for place in (job.location, job.pack) if place]
         self.readers = Readers(job, self.sign_in, daemon)
         self.most_fetchers = 1  # As far as the source is known.
+        self.usable = job.workers  # For fetching. A stream leaves some cores to its consumers.
         self._helpers: list[Channel] = []
         self._idle: list[Channel] = []
         self._fetching: deque[Channel] = deque()  # They stay so until the listing has ended.
@@ -245,7 +246,7 @@ class WorkerGroup:
         while self._ranges or not self._has_all_ranges:
             useful = self._waiting_requests // _FILES_FOR_A_HELPER
             useful += self._waiting_bytes // _BYTES_FOR_A_HELPER
-            wanted = min(1 + useful, 1 + len(self._ranges), self._job.workers, self.most_fetchers)
+            wanted = min(1 + useful, 1 + len(self._ranges), self.usable, self.most_fetchers)
             for _ in range(helpers_among(wanted) - len(self._fetchers[1:]) - starting):
                 starting += 1
                 self.background.spawn(add(), background=True)

@@ -19,6 +19,7 @@ from stagecache.formats.samples import SampleFinder
 from stagecache.pipeline.check import (
     apply_on_bad,
     check_record,
+    expect_few_skipped,
     is_unproven,
     needs_check,
     notice_of,
@@ -227,8 +228,9 @@ class SampleFiles:
             raise _changed(problem.path)
         if on_bad == "fail" and problem.code and not is_there:
             raise refusal([problem])
-        is_kept = is_there and apply_on_bad([problem], on_bad, self._bad)
-        self._bad += is_there
+        is_kept = is_there and apply_on_bad([problem], on_bad)
+        self._bad += is_there and not is_kept
+        expect_few_skipped(self._bad)
         if self._restore and not is_kept:  # Another sample in its place is not what was locked.
             raise self._restore.gone([problem])
         if len(self.notices) < _MOST_NOTICES:

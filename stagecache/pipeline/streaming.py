@@ -10,6 +10,7 @@ from stagecache.core.errors import StagecacheError
 from stagecache.core.files import RemoteFile
 from stagecache.core.streams import INDEX, Order, Turn, encode_index
 from stagecache.core.units import format_size
+from stagecache.pipeline.check import judge_absentees
 from stagecache.pipeline.feed import Feed
 from stagecache.pipeline.group import WorkerGroup, key_ranges
 from stagecache.pipeline.job import JobSpec, KeyRange, NoRoom, StreamSpec
@@ -17,10 +18,11 @@ from stagecache.pipeline.listing import Listing
 from stagecache.pipeline.plan import Plan
 from stagecache.pipeline.restore import Restore
 from stagecache.pipeline.samples import ABSENT, SOUND, SampleFiles, entries_of
-from stagecache.pipeline.selection import refusal
 from stagecache.pipeline.user_checksums import UserChecksums
 from stagecache.store.manifest import Cost, RecordFile
 from stagecache.store.workspace import JournalTail
+
+_TOLERATED_WAIT = 1.0  # Seconds, of one consumer in one epoch.
 
 
 class Streaming:
@@ -43,8 +45,7 @@ class Streaming:
         if plan.job.options.version and not self._restore:  # Nothing would prove its files.
             message = f"The cached version of {source} is gone, or damaged."
             raise StagecacheError("not_cached", message, "Open the stream again.")
-        if plan.job.options.on_bad == "fail" and (absent := checksums.absentees(plan.selection)):
-            raise refusal(absent)
+        self._of_absentees = judge_absentees(checksums, plan.selection, plan.job.options.on_bad)
         self._entries = await asyncio.to_thread(
             entries_of, plan.selection.files, self._stream.terms
         )
@@ -72,6 +73,7 @@ class Streaming:
         del self._entries
         packed = await asyncio.to_thread(self._sort_out, files)
         feed = _WholeFeed(job, self._stream, files, JournalTail(job.workspace))
+        workers.background.spawn(self._spare_cores(feed), background=True)
         # A request for each would undo what a pack is for.
         asked = (f for path in packed for f in files.ask(files.sample_of[files.numbers[path]]))
         workers.fetch(key_ranges([*asked], 0))
@@ -81,8 +83,8 @@ class Streaming:
         )
         workers.background.spawn(self._serve(feed), background=True)
         await feed.side_files_in_place()
-        selection = self._plan.selection
-        await workers.daemon.serving(files.samples, selection.warnings([]) + self._plan.notices)
+        warnings = self._plan.selection.warnings([]) + self._plan.notices + self._of_absentees
+        await workers.daemon.serving(files.samples, warnings)
         while files.on_the_way or ABSENT in files.states:
             await feed.stepped.wait()
         await workers.daemon.show("checking")
@@ -91,6 +93,14 @@ class Streaming:
     async def _serve(self, feed: Feed) -> None:
         with feed.serving():
             await feed.keep_feeding()
+
+    async def _spare_cores(self, feed: Feed) -> None:
+        """Fetching far ahead on every core would slow the job that it is for."""
+        workers = self._plan.job.workers
+        self._workers.usable = max(1, workers // 2)
+        while all(cursor.waited < _TOLERATED_WAIT for cursor in feed.cursors.values()):
+            await feed.stepped.wait()
+        self._workers.usable = workers
 
     def _sort_out(self, files: SampleFiles) -> list[str]:
         """Into those to fetch and those in the workspace. Returns those that lie in a pack."""

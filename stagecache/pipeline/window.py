@@ -20,6 +20,7 @@ from stagecache.core.errors import StagecacheError, name_some
 from stagecache.core.files import Record
 from stagecache.core.model import Notice
 from stagecache.core.tasks import Tasks, wait_at_most
+from stagecache.pipeline.check import judge_absentees
 from stagecache.pipeline.feed import EpochCursor, Feed
 from stagecache.pipeline.group import WorkerGroup
 from stagecache.pipeline.job import (
@@ -64,6 +65,7 @@ async def open_window(job: JobSpec, workers: WorkerGroup, daemon: WindowDaemon) 
         raise restore.needs_staging.refusal
     checksums = UserChecksums(job, workers.reader_for)
     await checksums.load(selection)
+    of_absentees = judge_absentees(checksums, selection, job.options.on_bad)
     passing = PassingWorkspace(workspace.folder, workspace.disk)
     job = replace(job, workspace=passing, mounts=selection.mounts or job.mounts)
     files = SampleFiles(job, entries_of(selection.files, stream.terms), checksums, restore)
@@ -76,7 +78,7 @@ async def open_window(job: JobSpec, workers: WorkerGroup, daemon: WindowDaemon) 
     await feed.reserve(own + Cost(4 * _LONGEST_JOURNAL), selection.folders, listed_bytes)
     for folder in selection.new_folders:
         workspace.make_folder(folder)
-    feed.notices = selection.warnings([])
+    feed.notices = selection.warnings([]) + of_absentees
     return feed
 
 

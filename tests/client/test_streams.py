@@ -8,6 +8,8 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
@@ -90,6 +92,27 @@ def names_in_a_worker(data, tree, rank, results):
     results.put((rank, read(data.epoch(0, rank, 3), tree)))
 
 
+def test_it_uses_every_worker_only_once_a_consumer_has_waited(scripted_s3, node, become):
+    def hold_back():
+        asked.append(None)
+        go.wait(30)
+
+    asked, go, tree = [], threading.Event(), numbered(700, size=10)
+    become(node, scripted_s3.env | {"STAGECACHE_WORKERS": "2"})
+    source = scripted_s3.put_tree(tree)
+    scripted_s3.front.on(proxy.call(hold_back))
+    with stagecache.stream(source) as data, ThreadPoolExecutor() as pool:
+        try:
+            wait_until(lambda: len(asked) >= 32)
+            time.sleep(1)
+            assert len(asked) == 32  # What one worker begins with.
+            reading = pool.submit(read, data.epoch(), tree)
+            wait_until(lambda: len(asked) == 64)
+        finally:
+            go.set()
+        assert sorted(reading.result()) == sorted(tree)
+
+
 def test_ranks_and_their_workers_share_one_listing_and_one_fetch(bucket, tree, held_back):
     source, go = bucket.put_tree(tree), held_back(min(tree))
     with stagecache.stream(source) as first:
@@ -135,6 +158,22 @@ def test_bad_files_are_padded_over_alike_from_the_source_and_from_the_cache(buck
     stagecache.stage(source, **options).release()
     with stagecache.stream(source, offline=True, **options) as data:
         assert read(data.epoch(), tree) == cold
+
+
+@pytest.mark.parametrize("window", [None, "300kB"])
+def test_listed_files_that_the_source_lacks_are_named_and_have_no_limit(bucket, window):
+    tree = numbered(70)
+    sums = {name: hashlib.md5(body).hexdigest() for name, body in tree.items()}
+    sums |= {f"absent/{number}": "0" * 32 for number in range(100_001)}
+    listed = "".join(f"{digest}  {name}\n" for name, digest in sums.items())
+    source = bucket.put_tree(tree | {"MD5SUMS": listed.encode()})
+    options = {"on_bad": "skip", "checksums": "MD5SUMS", "exclude": "MD5SUMS"}
+    with stagecache.stream(source, window=window, **options) as data:
+        assert data.mode == ("window" if window else "fits")
+        assert "Skipped 100,001 bad files: 'absent/0'" in data.warnings[0].message
+        assert sorted(read(data.epoch(), tree)) == sorted(tree)
+    with stagecache.stage(source, **options) as staged:
+        assert read_tree(staged.path) == tree
 
 
 def test_a_bad_file_fails_it_by_default_and_is_never_handed_out(bucket, tree):
@@ -271,6 +310,7 @@ def test_a_pack_and_a_name_that_is_not_utf_8_stream_too(bucket, tree, tmp_path):
         ({"window": "10kB"}, "needs at least"),
         ({"keep": -1}, "'keep' cannot be -1"),
         ({"seed": 0.5}, "'seed' cannot be 0.5"),
+        ({"seed": None}, "seed cannot be None"),
         ({"side_files": "*.txt"}, "only from grouped samples"),
         ({"includ": "*"}, "Did you mean 'include'?"),
         ({"windows": "1GB"}, "Did you mean 'window'?"),
