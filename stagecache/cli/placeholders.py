@@ -34,6 +34,8 @@ class CommandTemplate:
         self._words, names = words, [*inputs, *outputs]
         found = [match for word in words for match in _PLACEHOLDER.finditer(word)]
         unused = [name for name in names if name and name not in {m["name"] for m in found}]
+        tops = {word.rpartition("=")[2].removeprefix("./").partition("/")[0] for word in words[1:]}
+        self.outputs_without_braces = [name for name in unused if name in outputs and name in tops]
         self._escapable = {"", *names}
         for match in found:
             text = match["name"] or match["escaped"]

@@ -52,7 +52,7 @@ class _RunCommand(InputsCommand):
         """Without the dashes, a --config or --version meant for COMMAND would be taken as ours."""
         end = args.index("--") if "--" in args else len(args)
         if not (args[end + 1 :] or {"-h", "--help"} & {*args}):
-            raise click.UsageError(f"Expected a source, then --, then a command. {_RUN_HINT}", ctx)
+            raise click.UsageError(f"Expected -- and then a command. {_RUN_HINT}", ctx)
         rest = super().parse_args(ctx, args[:end])
         ctx.params["command"] = args[end + 1 :]
         return rest
@@ -95,6 +95,8 @@ def run(
     if template.has_a_fixed_program() and not shutil.which(command[0]):
         found = "/" in command[0] and os.path.exists(command[0])
         return _cannot_run(command[0], errno.EACCES if found else errno.ENOENT)
+    for name in template.outputs_without_braces:
+        say(f"Warning: The command has {name} without braces. Only files in {{{name}}} are sent.")
     inputs = declared.inputs(in_cluster=cluster)
     call = StageCall(daemon, inputs, declared.lock, update_lock=declared.update_lock)
     spare = [cached_as(each.request) for each in inputs.values() if wanted]

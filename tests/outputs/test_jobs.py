@@ -25,6 +25,12 @@ def test_a_pattern_limits_what_is_restored_and_later_steps_are_newer(here, dest)
     assert visible(dest) == restored(here, f"{dest}/") == tree
 
 
+@pytest.mark.parametrize("word", ["out", "--save=./out/last.pt", "{out}/out", "about/out"])
+def test_an_output_whose_braces_were_forgotten_gets_a_warning(here, dest, word):
+    said = here.run("run", "--output", f"out={dest}", "--", "true", word).stderr
+    assert ("has out without braces" in said) == (word in ("out", "--save=./out/last.pt"))
+
+
 def test_a_file_that_was_never_sent_wins_and_a_sent_one_does_not(here, dest):
     (job := Job(here, dest)).save({"a/sent": b"old", "b/unsent": b"old"}).end()
     write_tree(job.folder, {"b/unsent": b"local"})
