@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import os
 import sys
@@ -60,6 +61,7 @@ def main() -> NoReturn:
             say(f"Error: cannot write the output: {error.strerror}.")
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         status = 1
+    gc.freeze()  # Python would look for garbage once more as it ends.
     sys.exit(status)
 
 

@@ -24,17 +24,9 @@ from stagecache.client.daemon import Daemon
 from stagecache.client.progress import say
 from stagecache.client.requests import files_of, in_order, request_for
 from stagecache.core.errors import StagecacheError, invalid
+from stagecache.core.inventory import Dataset, Kept, Status, Verification, Version, View
 from stagecache.core.locations import URL_LIST
-from stagecache.core.model import (
-    Dataset,
-    Kept,
-    Lease,
-    Status,
-    Verification,
-    Version,
-    View,
-    local_time,
-)
+from stagecache.core.model import Lease, local_time
 from stagecache.core.options import as_flags
 from stagecache.core.units import count, format_size
 

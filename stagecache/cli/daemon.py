@@ -26,8 +26,9 @@ from stagecache.client.dashboard import dashboard_link, loopback_port
 from stagecache.client.progress import say
 from stagecache.config.settings import load_daemon_settings
 from stagecache.core.errors import explain, invalid
+from stagecache.core.inventory import Status, StreamStatus
 from stagecache.core.layout import DATA
-from stagecache.core.model import Staging, Status, StreamStatus
+from stagecache.core.model import Staging
 from stagecache.core.units import format_size
 
 

@@ -23,8 +23,8 @@ from stagecache.config.settings import Settings, own_root
 from stagecache.core import layout
 from stagecache.core.credentials import CredentialPlaces, Credentials, Probe
 from stagecache.core.errors import ErrorInfo, StagecacheError, explain
+from stagecache.core.inventory import Status
 from stagecache.core.layout import RELEASE
-from stagecache.core.model import Status
 from stagecache.core.mounts import file_system, is_network
 from stagecache.core.units import count, format_duration, format_size
 

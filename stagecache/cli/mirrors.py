@@ -18,8 +18,9 @@ from stagecache.client.daemon import Daemon
 from stagecache.client.progress import say
 from stagecache.client.requests import request_for
 from stagecache.core.errors import StagecacheError, invalid
+from stagecache.core.inventory import Mirror
 from stagecache.core.locations import absolute, parse_location
-from stagecache.core.model import Mirror, local_time
+from stagecache.core.model import local_time
 from stagecache.core.options import MIRROR_OPTIONS, as_flags
 from stagecache.core.units import format_duration
 

@@ -10,9 +10,9 @@ from stagecache.client.daemon import Daemon
 from stagecache.core.credentials import Remote, without_remote
 from stagecache.core.errors import StagecacheError, invalid
 from stagecache.core.identity import dataset_id
+from stagecache.core.inventory import Dataset
 from stagecache.core.layout import VIEW_NAME, VIEWS
 from stagecache.core.locations import Location, absolute, parse_location
-from stagecache.core.model import Dataset
 from stagecache.core.mounts import is_within
 from stagecache.core.options import VERSION_PATTERN, as_flags, expect_one_version, options_in
 

@@ -23,7 +23,8 @@ from stagecache.cli.common import (
 from stagecache.cli.targets import all_datasets, one_matching
 from stagecache.client.daemon import Daemon
 from stagecache.client.progress import say
-from stagecache.core.model import Change, Dataset, Diff, Pruned, local_time
+from stagecache.core.inventory import Change, Dataset, Diff, Pruned
+from stagecache.core.model import local_time
 from stagecache.core.options import VERSION_PATTERN, as_flags
 from stagecache.core.units import count, format_size
 

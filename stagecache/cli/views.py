@@ -11,7 +11,8 @@ from stagecache.cli.common import json_flag, print_json, print_table, with_daemo
 from stagecache.client.daemon import Daemon
 from stagecache.client.progress import say
 from stagecache.core.errors import StagecacheError
-from stagecache.core.model import View, local_time
+from stagecache.core.inventory import View
+from stagecache.core.model import local_time
 from stagecache.core.mounts import is_within
 from stagecache.core.units import count, format_size
 

@@ -24,7 +24,7 @@ from stagecache.core.credentials import Credentials
 from stagecache.core.errors import ErrorInfo, StagecacheError, from_info, invalid
 from stagecache.core.layout import RELEASE
 from stagecache.core.locations import parse_location
-from stagecache.core.model import DaemonInfo, Status
+from stagecache.core.model import DaemonInfo
 from stagecache.core.units import format_duration
 
 if TYPE_CHECKING:
@@ -299,7 +299,9 @@ class Daemon:
 
         if can_protect():
             return False
-        root = self.settings.root if self.is_local else self.call(Status, "GET", "/v1/status").root
+        root = (
+            self.settings.root if self.is_local else self.call(DaemonInfo, "GET", "/v1/status").root
+        )
         return os.path.exists(root) and not is_read_only(root)
 
     @functools.cached_property

@@ -17,7 +17,7 @@ from urllib.parse import urlencode, urlsplit
 from stagecache.client.daemon import Daemon, connect
 from stagecache.client.progress import in_notebook, say
 from stagecache.client.requests import colab_module
-from stagecache.core.model import Status
+from stagecache.core.inventory import Status
 
 _SECONDS_TO_LOAD = 20
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import multiprocessing
 import os
 import re
 import socket
@@ -12,12 +11,12 @@ import stat
 import sys
 import time
 from collections.abc import Callable, Iterator
-from hashlib import sha256
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from blake3 import blake3
 
 from stagecache.client.progress import say
 from stagecache.core.errors import invalid
@@ -130,6 +129,8 @@ def _launcher_setting(variable: str) -> str:
 
 def _main_process() -> psutil.Process:
     """The process that forked this one, or spawned it with multiprocessing, or else itself."""
+    import multiprocessing  # A cache hit does not need it.
+
     process = psutil.Process()
     with contextlib.suppress(psutil.Error):
         if (spawner := multiprocessing.parent_process()) and spawner.pid:
@@ -195,7 +196,7 @@ def lease_name(in_python: bool) -> str | None:
             children = sorted(start for start, _ in _running(children_of(asker)))
             # What starts after our own branch is the rest of its pipeline.
             work = [*takewhile(lambda start: start[1] not in ours, children)]
-            return sha256(f"{name_of(asker)} {work}".encode()).hexdigest()
+            return blake3(f"{name_of(asker)} {work}".encode()).hexdigest()
     return None
 
 

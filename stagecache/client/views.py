@@ -20,8 +20,9 @@ from stagecache.client.leases import ProcessLease
 from stagecache.client.progress import say
 from stagecache.config.settings import own_root
 from stagecache.core.errors import StagecacheError, invalid
+from stagecache.core.inventory import Status, View
 from stagecache.core.layout import DATA
-from stagecache.core.model import Staging, Status, View
+from stagecache.core.model import Staging
 from stagecache.core.mounts import file_system
 from stagecache.core.units import format_size
 from stagecache.store import readonly

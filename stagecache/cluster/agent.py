@@ -18,9 +18,10 @@ from stagecache.client.progress import ProgressDisplay, combined
 from stagecache.client.requests import POLL_SECONDS, follow, new_name, options_of
 from stagecache.client.staging import StageCall, StagedInput
 from stagecache.core.errors import StagecacheError, explain, from_info, invalid, to_info
+from stagecache.core.inventory import Dataset
 from stagecache.core.layout import RELEASE
 from stagecache.core.locations import parse_location
-from stagecache.core.model import ENDED, Dataset, Plan, Staging
+from stagecache.core.model import ENDED, Plan, Staging
 from stagecache.core.options import parse_options
 
 Reply = dict[str, Any]  # JSON, with a `result` or an `error`.

@@ -15,7 +15,8 @@ from typing import Annotated
 from msgspec import Meta
 
 from stagecache.core.errors import StagecacheError
-from stagecache.core.model import Notice, StreamStatus
+from stagecache.core.inventory import StreamStatus
+from stagecache.core.model import Notice
 from stagecache.core.options import MOST_KEPT, StreamOptions
 
 # In a stream's folder. docs/format.md says what each holds.

@@ -12,24 +12,11 @@ import msgspec
 from stagecache.auth.callers import Caller, not_allowed, user_name
 from stagecache.core.credentials import Credentials
 from stagecache.core.errors import StagecacheError, invalid, to_info
+from stagecache.core.inventory import Dataset, Fault, Faults, Kept, Pruned, Verification, Version
 from stagecache.core.layout import OUTPUTS
 from stagecache.core.locations import parse_location
 from stagecache.core.lock_format import LockedInput, encode_lock
-from stagecache.core.model import (
-    Dataset,
-    Fault,
-    Faults,
-    File,
-    FilePage,
-    Kept,
-    Lease,
-    Plan,
-    Pruned,
-    Verification,
-    Version,
-    Victim,
-    moment,
-)
+from stagecache.core.model import File, FilePage, Lease, Plan, Victim, moment
 from stagecache.core.options import parse_options
 from stagecache.daemon.eviction import by_worth, freed_in_turn
 from stagecache.daemon.job import Job, Jobs

@@ -6,7 +6,7 @@ import re
 
 from stagecache.auth.callers import Caller
 from stagecache.core.errors import StagecacheError, invalid
-from stagecache.core.model import Diff
+from stagecache.core.inventory import Diff
 from stagecache.core.options import expect_one_version, parse_options
 from stagecache.daemon.datasets import Datasets, bad_cursor
 from stagecache.daemon.resources import Resources

@@ -16,8 +16,9 @@ from blake3 import blake3
 from stagecache.auth.callers import DAEMON, Caller, user_name
 from stagecache.config.settings import Settings
 from stagecache.core.errors import StagecacheError, explain, invalid, to_info
+from stagecache.core.inventory import Mirror
 from stagecache.core.locations import Location, parse_location
-from stagecache.core.model import Mirror, moment
+from stagecache.core.model import moment
 from stagecache.core.options import MIRROR_OPTIONS, MIRROR_TIMES, Options, parse_options, suggest
 from stagecache.core.tasks import Tasks, wait_at_most
 from stagecache.core.units import parse_duration

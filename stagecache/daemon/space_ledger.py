@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
 from stagecache.config.settings import Settings
+from stagecache.core.inventory import Usage, View
 from stagecache.core.layout import VIEWS
-from stagecache.core.model import Usage, View
 from stagecache.daemon.tree_costs import CostByOwners, TreeCosts
 from stagecache.pipeline.job import PlanTotals
 from stagecache.store import views

@@ -14,7 +14,8 @@ from typing import cast
 from stagecache.auth.callers import Caller
 from stagecache.core.errors import OUTAGES, StagecacheError, explain, from_info, to_info
 from stagecache.core.files import Lines
-from stagecache.core.model import Notice, StreamStatus
+from stagecache.core.inventory import StreamStatus
+from stagecache.core.model import Notice
 from stagecache.core.streams import INDEX, Opening, Take, Taken, Terms
 from stagecache.core.tasks import wait_at_most
 from stagecache.daemon.job import Job

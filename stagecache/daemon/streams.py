@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from stagecache.auth.callers import Caller
 from stagecache.core.errors import StagecacheError, invalid
+from stagecache.core.inventory import StreamStatus
 from stagecache.core.layout import STREAMS
 from stagecache.core.locations import parse_location
-from stagecache.core.model import StreamStatus
 from stagecache.core.options import Options
 from stagecache.core.streams import Follow, Opening, Take, Taken, Terms
 from stagecache.daemon.resources import Request, Resources

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from stagecache.auth.callers import OverUserQuota
 from stagecache.core.errors import StagecacheError
 from stagecache.core.files import Fetched
-from stagecache.core.model import StreamStatus
+from stagecache.core.inventory import StreamStatus
 from stagecache.core.tasks import Tasks
 from stagecache.core.units import format_size
 from stagecache.daemon.lookup import Lookup

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from stagecache.core.files import Record
-from stagecache.core.model import Change, ChangeKind, ChangeTotals
+from stagecache.core.inventory import Change, ChangeKind, ChangeTotals
 from stagecache.store.manifest import BrokenManifest, Tree, read_records
 
 Offsets = tuple[int, int]  # In the old manifest and the new. 0 is the first record.

@@ -18,8 +18,9 @@ import msgspec
 from blake3 import blake3
 
 from stagecache.core.files import DEEP_LINK, RECORDS, ZARR_METADATA, Lines, Record, RemoteFile
+from stagecache.core.inventory import Fault
 from stagecache.core.layout import DATA
-from stagecache.core.model import Fault, Notice, Summary, Verified
+from stagecache.core.model import Notice, Summary, Verified
 from stagecache.store.disk import Disk
 
 _BLOCK = 4096

@@ -20,8 +20,9 @@ from weakref import WeakKeyDictionary
 
 from stagecache.auth.callers import user_name
 from stagecache.core.files import RECORDS, Record
+from stagecache.core.inventory import Kept
 from stagecache.core.layout import DATA, KEPT
-from stagecache.core.model import Kept, moment
+from stagecache.core.model import moment
 from stagecache.store import readonly
 from stagecache.store.disk import Disk
 from stagecache.store.inspection import end_of_own_changes, fault_of, is_untouched

@@ -19,8 +19,8 @@ from datetime import datetime, timezone
 import msgspec
 
 from stagecache.auth.callers import user_name
+from stagecache.core.inventory import View
 from stagecache.core.layout import CLAIMS, DATA, VIEW_NAME, VIEWS
-from stagecache.core.model import View
 from stagecache.store.disk import Disk
 from stagecache.store.manifest import Cost
 

@@ -14,8 +14,9 @@ from starlette.responses import Response
 
 from stagecache.auth.callers import DAEMON
 from stagecache.core.errors import Code
+from stagecache.core.inventory import Mirror, StreamStatus, Usage
 from stagecache.core.layout import RELEASE
-from stagecache.core.model import ENDED, Lease, Mirror, OutputFolder, State, StreamStatus, Usage
+from stagecache.core.model import ENDED, Lease, OutputFolder, State
 from stagecache.daemon.engine import Engine
 from stagecache.daemon.http.replies import Routes
 from stagecache.daemon.resources import DURATION_BOUNDS

@@ -10,27 +10,29 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from stagecache.core.errors import invalid
+from stagecache.core.inventory import (
+    Dataset,
+    Diff,
+    Faults,
+    Kept,
+    Mirror,
+    Pruned,
+    Status,
+    Verification,
+    View,
+)
 from stagecache.core.layout import PROTOCOL, RELEASE
 from stagecache.core.locations import Location
 from stagecache.core.model import (
     DaemonInfo,
-    Dataset,
-    Diff,
-    Faults,
     FilePage,
     Health,
-    Kept,
     Lease,
-    Mirror,
     OutputFolder,
     Plan,
-    Pruned,
     Refusal,
     Staging,
     StagingRequest,
-    Status,
-    Verification,
-    View,
 )
 from stagecache.core.options import (
     MIRROR_OPTIONS,
