@@ -40,6 +40,14 @@ def bucket(minio_s3, node):
     return minio_s3
 
 
+@pytest.fixture
+def patient_node(minio_s3, tmp_path):
+    """A busy MinIO can take longer over a large listing than the shared node waits."""
+    with contextlib.closing(QuickNode(tmp_path)) as node:
+        node.env |= minio_s3.env
+        yield node
+
+
 def text():
     return os.urandom(20).hex().encode() * 1000
 
@@ -202,8 +210,8 @@ def test_room_is_needed_for_the_decoded_size_and_the_download_is_kept(tmp_path):
         assert staging["fetched_bytes"] < 4 * MIB
 
 
-def test_a_resumed_staging_decodes_while_the_listing_runs(node, bucket):
-    tree = {"a.csv": text()}
+def test_a_resumed_staging_decodes_while_the_listing_runs(patient_node, minio_s3):
+    node, bucket, tree = patient_node, minio_s3, {"a.csv": text()}
     source = encode(bucket, tree)
     tree |= {f"z/{number}": b"%d" % number for number in range(1100)}
     bucket.put_tree({name: tree[name] for name in tree if name != "a.csv"}, "d")
