@@ -1,4 +1,4 @@
-"""The objects of the REST API that say what a cache holds. A cache hit does not load them."""
+"""The objects of the REST API that say what a cache holds. `stage` does not load them."""
 
 from __future__ import annotations
 

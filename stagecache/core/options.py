@@ -174,7 +174,7 @@ def _whole(most: int) -> Kind:
 
 
 def _window(value: object) -> int:
-    if not 0 < (size := parse_size(value)) < 1 << 63:
+    if not 0 < (size := parse_size(value)) <= _LARGEST:
         raise ValueError("a size above 0, such as 200GB")
     return size
 

@@ -197,8 +197,16 @@ class Passes:
                 unused = self._store.workspace(os.urandom(8).hex())
                 job = replace(job, workspace=unused, leftovers=[], settled="")
             self._workers, self.listed_at_uptime, self.tally.state = workers, uptime, "listing"
-            of_the_job = (self._request, self._resources, self.ticket)
-            transfer = Transfer(job, *of_the_job, workers, reservation, self.tally, self.lookup)
+            transfer = Transfer(
+                job,
+                self._request,
+                self._resources,
+                self.ticket,
+                workers,
+                reservation,
+                self.tally,
+                self.lookup,
+            )
             try:
                 outcome = await transfer.run()
             finally:

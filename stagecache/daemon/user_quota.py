@@ -46,7 +46,7 @@ class UserQuota:
             yield
             return
         with self._store.using(tree):
-            if no_room := await self.no_room_for(tree, caller):
+            if no_room := await self._judge_tree(caller.uid, tree):
                 raise no_room.refusal
             self._handing.append((caller.uid, tree))
             try:
@@ -55,11 +55,7 @@ class UserQuota:
                 self._handing.remove((caller.uid, tree))
 
     async def no_room_for(self, tree: Tree, caller: Caller) -> NoRoom | None:
-        if not self._would_add(tree, caller):
-            return None
-        if self._space.end_unread_streams:
-            await self._space.end_unread_streams()
-        return await self._judge(caller.uid, Reservation("", "", tree.header.source), tree)
+        return await self._judge_tree(caller.uid, tree) if self._would_add(tree, caller) else None
 
     async def refusal(self, reservation: Reservation) -> NoRoom | None:
         if reservation.user is None or not self._applies_to(reservation.user):
@@ -74,6 +70,11 @@ class UserQuota:
         if self._quota == Quota() or uid in (0, DAEMON.uid):
             return False
         return not _is_in(self._admin_group, uid, minute=time.monotonic() // 60)
+
+    async def _judge_tree(self, uid: int, tree: Tree) -> NoRoom | None:
+        if self._space.end_unread_streams:
+            await self._space.end_unread_streams()
+        return await self._judge(uid, Reservation("", "", tree.header.source), tree)
 
     async def _judge(self, uid: int, wanted: Reservation, tree: Tree | None) -> NoRoom | None:
         disk = os.statvfs(self._store.root)

@@ -54,8 +54,19 @@ async def run_window(
     for _ in range(_MOST_LOST_WORKERS):
         with contextlib.suppress(ChannelClosed):
             async with JobWorkers(resources.pool, request.credentials) as workers:
-                of_a_transfer = (request, resources, ticket, workers, reservation, tally, lookup)
-                await _Window(job, *of_a_transfer, status, save).serve()
+                window = _Window(
+                    job,
+                    request,
+                    resources,
+                    ticket,
+                    workers,
+                    reservation,
+                    tally,
+                    lookup,
+                    status,
+                    save,
+                )
+                await window.serve()
     message = "The stream's worker processes keep dying."
     raise StagecacheError("internal", message, "Check that the node has memory to spare.", True)
 

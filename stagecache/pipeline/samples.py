@@ -104,7 +104,7 @@ class SampleFiles:
         self.sizes = array("Q", bytes(8 * len(self.names)))  # On disk.
         self.skipped: set[int] = set()  # Samples with a bad file.
         self.again: list[RemoteFile] = []  # To be fetched a second time. The caller empties it.
-        self.on_the_way = self._bad = 0
+        self.on_the_way = self._skipped_files = 0
         self.notices: list[Notice] = []
         self._lines, self._line_starts = bytearray(), array("Q", self.sizes)
         self._unchecked: dict[int, Record] = {}
@@ -229,8 +229,8 @@ class SampleFiles:
         if on_bad == "fail" and problem.code and not is_there:
             raise refusal([problem])
         is_kept = is_there and apply_on_bad([problem], on_bad)
-        self._bad += is_there and not is_kept
-        expect_few_skipped(self._bad)
+        self._skipped_files += is_there and not is_kept
+        expect_few_skipped(self._skipped_files)
         if self._restore and not is_kept:  # Another sample in its place is not what was locked.
             raise self._restore.gone([problem])
         if len(self.notices) < _MOST_NOTICES:
